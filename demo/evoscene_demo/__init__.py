@@ -1,0 +1,1 @@
+"""A small tabletop world that shows the whole product on a CPU."""

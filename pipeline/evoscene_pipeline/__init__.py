@@ -1,0 +1,1 @@
+"""Turns robot episodes into a store of frames and teacher features."""

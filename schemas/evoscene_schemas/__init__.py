@@ -1,0 +1,1 @@
+"""The store, and what building, training and serving must agree on."""

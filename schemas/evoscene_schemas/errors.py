@@ -1,0 +1,19 @@
+"""The one kind of error that commands print as a plain message."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class EvoSceneError(Exception):
+    """A problem that the user can fix. The message names the cause and ends with the remedy."""
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Wraps a command, so that a user's problem is one message and a non-zero exit, with no traceback."""
+    try:
+        yield
+    except (EvoSceneError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(1) from None

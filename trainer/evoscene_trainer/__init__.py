@@ -1,0 +1,1 @@
+"""Trains an EvoScene-VLA policy from a store."""
