@@ -1,6 +1,6 @@
 """The base of everything that is saved as JSON."""
 
-from typing import Annotated
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, StringConstraints
 
@@ -12,3 +12,7 @@ class Record(BaseModel):
     """Frozen, validated, and strict about unknown fields."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+    def replace(self, **changes: Any) -> Self:
+        """Unlike `model_copy`, validates the result and carries over no cached property."""
+        return type(self)(**{name: getattr(self, name) for name in type(self).model_fields} | changes)

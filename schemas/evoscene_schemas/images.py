@@ -1,0 +1,56 @@
+"""The one resize that building and serving share, and the lossless encodings of the `frames` column."""
+
+from io import BytesIO
+from typing import Literal
+
+import numpy as np
+from jaxtyping import Float, UInt8
+from PIL import Image
+
+Resize = Literal["stretch", "pad"]
+MILLIMETRES_PER_METRE = 1000
+
+
+def _fit(image: Image.Image, size: int, mode: Resize, resampling: Image.Resampling) -> Image.Image:
+    if mode == "stretch":
+        return image.resize((size, size), resampling)
+    # The longer side fills the square and the other is rounded down, then centred: openpi's `resize_with_pad`.
+    shrink = max(image.size) / size
+    width, height = (max(1, int(side / shrink)) for side in image.size)
+    square = Image.new(image.mode, (size, size))
+    square.paste(image.resize((width, height), resampling), ((size - width) // 2, (size - height) // 2))
+    return square
+
+
+def resize_image(rgb: UInt8[np.ndarray, "height width 3"], size: int, mode: Resize) -> UInt8[np.ndarray, "size size 3"]:
+    """Pillow's bilinear filter on uint8, which is what LingBot-VLA's server applies."""
+    return np.array(_fit(Image.fromarray(rgb), size, mode, Image.Resampling.BILINEAR))
+
+
+def resize_depth(metres: Float[np.ndarray, "height width"], size: int, mode: Resize) -> Float[np.ndarray, "size size"]:
+    """Nearest neighbour, because a blend of two surfaces, or of a surface and a hole, is neither."""
+    return np.array(_fit(Image.fromarray(metres.astype(np.float32)), size, mode, Image.Resampling.NEAREST))
+
+
+def encode_image(rgb: UInt8[np.ndarray, "size size 3"]) -> bytes:
+    """Lossless WebP at its fastest setting, which is both smaller than PNG and quicker to decode."""
+    encoded = BytesIO()
+    Image.fromarray(rgb).save(encoded, "WEBP", lossless=True, method=0, quality=0)
+    return encoded.getvalue()
+
+
+def decode_image(encoded: bytes) -> UInt8[np.ndarray, "size size 3"]:
+    return np.asarray(Image.open(BytesIO(encoded), formats=["WEBP"]))
+
+
+def encode_depth(metres: Float[np.ndarray, "size size"]) -> bytes:
+    """16-bit PNG in millimetres. Zero is a hole, as is any reading that 16 bits cannot hold."""
+    millimetres = np.rint(metres * MILLIMETRES_PER_METRE)
+    measured = (millimetres > 0) & (millimetres < 2**16)
+    encoded = BytesIO()
+    Image.fromarray(np.where(measured, millimetres, 0).astype(np.uint16)).save(encoded, "PNG", compress_level=1)
+    return encoded.getvalue()
+
+
+def decode_depth(encoded: bytes) -> Float[np.ndarray, "size size"]:
+    return np.asarray(Image.open(BytesIO(encoded), formats=["PNG"]), np.float32) / MILLIMETRES_PER_METRE

@@ -1,0 +1,157 @@
+"""The Parquet index as NumPy arrays, with one row for each frame of the store.
+
+Rows run shard by shard, so an episode's rows are consecutive. Each array is read when it is first asked for.
+"""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from jaxtyping import Bool, Float, Int, UInt32, UInt64
+
+from evoscene_schemas.chunks import usable_starts
+from evoscene_schemas.errors import EvoSceneError
+from evoscene_schemas.folder import Folder
+from evoscene_schemas.manifest import FRAMES, Episode, File, IndexPart, Manifest, Shard
+
+
+def damaged(folder: Folder, path: str, cause: str) -> EvoSceneError:
+    return EvoSceneError(
+        f"{folder}/{path} {cause}. Download it again, or run `evoscene-pipeline verify --repair` on the store and "
+        "then the command that built it."
+    )
+
+
+def read_checked(folder: Folder, path: str, expected: File) -> bytes:
+    try:
+        data = folder.read(path)
+    except FileNotFoundError:
+        raise damaged(folder, path, "is missing") from None
+    if hashlib.sha256(data).hexdigest() != expected.sha256:
+        raise damaged(folder, path, "does not match its checksum")
+    return data
+
+
+@dataclass(frozen=True)
+class Members:
+    """Where a column's members lie in their tars. In `frames` the JSON comes first, then the image of each view."""
+
+    offset: UInt64[np.ndarray, "rows member"]
+    length: UInt32[np.ndarray, "rows member"]
+    checksum: UInt64[np.ndarray, "rows member"]
+
+
+class Index:
+    def __init__(self, folder: Folder, manifest: Manifest) -> None:
+        self._folder, self._manifest = folder, manifest
+        self._members: dict[str, Members] = {}
+        self.first_row: dict[str, int] = {}  # By episode name.
+        bounds, row = [0], 0
+        for shard in manifest.shards:
+            for piece in shard.pieces:
+                if self.first_row.setdefault(piece.episode, row) + piece.start != row:
+                    raise EvoSceneError(f"{folder} scatters {piece.episode!r} over its shards. Build it again.")
+                row += piece.stop - piece.start
+            bounds.append(row)
+        self.rows = row
+        self.shard_bounds: Int[np.ndarray, " shards+1"] = np.array(bounds)
+
+    def rows_of(self, episode: Episode) -> slice:
+        first = self.first_row[episode.name]
+        return slice(first, first + episode.length)
+
+    def shard_of(self, rows: Int[np.ndarray, "*batch"] | int) -> Int[np.ndarray, "*batch"]:
+        """Positions in `manifest.shards`."""
+        return np.asarray(self.shard_bounds.searchsorted(rows, side="right") - 1)
+
+    def locate(self, row: int) -> str:
+        """Names a row for a message."""
+        name, first = max(((n, r) for n, r in self.first_row.items() if r <= row), key=lambda found: found[1])
+        return f"episode {name!r}, frame {row - first}"
+
+    @cached_property
+    def usable(self) -> Bool[np.ndarray, " rows"]:
+        usable = np.empty(self.rows, bool)
+        for rows, table in self._parts(FRAMES, ["usable"]):
+            usable[rows] = table["usable"].to_numpy()
+        return usable
+
+    def starts(self, horizon: int) -> Bool[np.ndarray, " rows"]:
+        """The rows at which a training chunk may start."""
+        starts = np.empty(self.rows, bool)
+        for rows in map(self.rows_of, self._manifest.episodes):
+            starts[rows] = usable_starts(self.usable[rows], horizon)
+        return starts
+
+    def signals(self, keys: Sequence[str]) -> Float[np.ndarray, "rows width"]:
+        """These signals joined, in float32 and in the source's units."""
+        robot = self._manifest.robot
+        joined = np.empty((self.rows, len(robot.dimensions(keys))), np.float32)
+        for rows, table in self._parts(FRAMES, [f"signal/{key}" for key in keys]):
+            joined[rows] = np.concatenate([_matrix(table[f"signal/{key}"]) for key in keys], axis=1)
+        if len(broken := np.flatnonzero(~np.isfinite(joined).all(axis=1))):
+            raise EvoSceneError(
+                f"{', '.join(keys)} is not finite at {self.locate(broken[0])} of {self._folder}. Choose other signals."
+            )
+        return joined
+
+    def texts(self, key: str) -> tuple[Int[np.ndarray, " rows"], list[str]]:
+        """Each row's position in a list of distinct values. `rows.phrasings` splits a value into its wordings."""
+        if key not in self._manifest.texts:
+            raise EvoSceneError(f"There is no text column {key!r}. Choose from: {', '.join(self._manifest.texts)}.")
+        codes = np.empty(self.rows, np.int32)
+        known: dict[str, int] = {}
+        for rows, table in self._parts(FRAMES, [f"text/{key}"]):
+            words = table[f"text/{key}"].combine_chunks()
+            recoded = [known.setdefault(value, len(known)) for value in words.dictionary.to_pylist()]
+            codes[rows] = np.array(recoded)[words.indices.to_numpy()]
+        return codes, list(known)
+
+    def members(self, column: str) -> Members:
+        if column not in self._members:
+            settings = self._manifest.settings
+            count = 1 + len(settings.views) if column == FRAMES else 1
+            dtypes = {"offset": np.uint64, "length": np.uint32, "checksum": np.uint64}
+            arrays = {name: np.empty((self.rows, count), dtype) for name, dtype in dtypes.items()}
+            for rows, table in self._parts(column, list(arrays)):
+                for name, array in arrays.items():
+                    array[rows] = _matrix(table[name])[:, :count]
+            self._members[column] = Members(**arrays)
+        return self._members[column]
+
+    def has_features(self, column: str) -> Bool[np.ndarray, " rows"]:
+        """False off the stride, and where no usable chunk needs the frame."""
+        return self.members(column).length[:, 0] == self._manifest.packing(column).member_bytes
+
+    def checksums(self, column: str, shard: Shard) -> UInt64[np.ndarray, "records member"]:
+        """Of every member of one tar, repeated frames included."""
+        part = next(part for part in self._manifest.index if part.column == column and shard.number in part.shards)
+        table = self._read(part, ["shard", "checksum"])
+        return _matrix(table["checksum"])[table["shard"].to_numpy() == shard.number]
+
+    def _read(self, part: IndexPart, names: Sequence[str]) -> pa.Table:
+        data = pa.BufferReader(read_checked(self._folder, part.path, part))
+        # Arrow's thread pool does not survive the fork into a DataLoader worker.
+        return pq.ParquetFile(data).read(list(dict.fromkeys(names)), use_threads=False)
+
+    def _parts(self, column: str, names: Sequence[str]) -> Iterator[tuple[Int[np.ndarray, " part"], pa.Table]]:
+        """Each part's table without the repeated frames, and the store's rows that it fills."""
+        positions = {shard.number: position for position, shard in enumerate(self._manifest.shards)}
+        parts = [part for part in self._manifest.index if part.column == column]
+        if sorted(number for part in parts for number in part.shards) != list(positions):
+            raise damaged(self._folder, f"index/{column}", "does not cover each shard once")
+        for part in parts:
+            table = self._read(part, ["repeat", *names])
+            table = table.filter(~table["repeat"].to_numpy())
+            bounds = [self.shard_bounds[positions[number] : positions[number] + 2] for number in part.shards]
+            if len(table) != sum(stop - start for start, stop in bounds):
+                raise damaged(self._folder, part.path, "does not have a row for each frame")
+            yield np.concatenate([np.arange(start, stop) for start, stop in bounds]), table
+
+
+def _matrix(lists: pa.ChunkedArray) -> np.ndarray:
+    return lists.combine_chunks().flatten().to_numpy().reshape(len(lists), -1)

@@ -1,0 +1,201 @@
+"""`manifest.json`: what a store holds and what made it. A store is whole exactly when this file exists."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import pairwise
+from typing import Annotated, Any, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints, ValidationError, model_validator
+
+from evoscene_schemas.errors import EvoSceneError
+from evoscene_schemas.images import Resize
+from evoscene_schemas.packing import Codec, Packing
+from evoscene_schemas.record import Name, Record
+from evoscene_schemas.robot import Robot
+from evoscene_schemas.teacher import TeacherCard
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+WORKSPACE = ".build"  # The plan, receipts and partial files of a build that has not finished.
+FRAMES = "frames"
+INDEX = "index"
+SHARDS_PER_FOLDER = 1000  # The Hub limits the files in a folder.
+MAX_IMAGE_SIZE = 2048
+
+Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
+
+
+class Settings(Record):
+    """Choices that hold for every episode of a store."""
+
+    views: Annotated[tuple[Name, ...], Field(min_length=1)]
+    image_size: Annotated[int, Field(gt=0, le=MAX_IMAGE_SIZE)]
+    resize: Resize
+    stride: PositiveInt
+    key_frames: Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
+    instruction: str  # The text column that samples take by default.
+    sensor_depth: bool = False
+
+    @property
+    def horizon(self) -> int:
+        return self.key_frames[-1]
+
+
+class Source(Record):
+    """A dataset that episodes came from."""
+
+    name: str
+    format: str
+    cameras: dict[str, str]  # The source's key for each view.
+    hub_id: str | None = None
+    licence: str | None = None
+
+
+class Episode(Record):
+    name: str
+    source: str
+    number: NonNegativeInt  # As the source numbers it.
+    length: PositiveInt  # Rows with an action.
+    fps: float | None
+    fingerprint: str  # Of its rows and the sizes of its files: enough to tell two episodes apart at a glance.
+
+
+class Piece(Record):
+    """The frames of an episode at which a shard's samples start."""
+
+    episode: str
+    start: NonNegativeInt
+    stop: PositiveInt
+
+
+class File(Record):
+    size: NonNegativeInt
+    sha256: Sha256
+
+
+class Tar(File):
+    """One column of one shard."""
+
+    made_from: tuple[str, ...]  # Frames: a hash of each piece's source files. Features: the frames tar's hash.
+    squared_error: float = 0  # The codec's, measured while building ...
+    squared_norm: float = 0  # ... and the features' own, about each view's channel means.
+
+
+class Shard(Record):
+    number: NonNegativeInt
+    pieces: Annotated[tuple[Piece, ...], Field(min_length=1)]
+    tars: dict[Name, Tar] = Field(default_factory=dict)  # By column. Only a plan has gaps here.
+
+    def path(self, column: str) -> str:
+        return f"{column}/{self.number // SHARDS_PER_FOLDER:03d}/{self.number:06d}.tar"
+
+
+class IndexPart(File):
+    """The index rows of some shards of one column."""
+
+    column: Name
+    shards: tuple[NonNegativeInt, ...]
+
+    @property
+    def path(self) -> str:
+        # Named by content, so that a part is never rewritten under a reader.
+        return f"{INDEX}/{self.column}/{self.sha256[:24]}.parquet"
+
+
+class Column(Record):
+    teacher: TeacherCard
+    codec: Codec
+
+
+class Manifest(Record):
+    """Holds no path: every file's place follows from a column's name and a number, and so lies inside the store."""
+
+    settings: Settings
+    robot: Robot
+    texts: tuple[str, ...]  # The text columns that every episode has.
+    columns: dict[Name, Column]  # The teachers' columns; `frames` is always there.
+    sources: tuple[Source, ...]
+    skipped: dict[str, str] = Field(default_factory=dict)  # The reason, by episode.
+    episodes: tuple[Episode, ...]
+    shards: tuple[Shard, ...]
+    index: tuple[IndexPart, ...] = ()
+
+    @model_validator(mode="after")
+    def _pieces_tile_the_episodes(self) -> Self:
+        covered = dict.fromkeys(self.episode_by_name, 0)
+        for shard in self.shards:
+            for piece in shard.pieces:
+                if covered.get(piece.episode) != piece.start or piece.stop <= piece.start:
+                    raise ValueError(f"shard {shard.number} does not continue episode {piece.episode!r}")
+                covered[piece.episode] = piece.stop
+        if list(covered.values()) != [episode.length for episode in self.episodes]:
+            raise ValueError("the shards do not hold each episode exactly once")
+        if any(earlier.number >= later.number for earlier, later in pairwise(self.shards)):
+            raise ValueError("the shards are out of order")
+        if {FRAMES, INDEX} & self.columns.keys():
+            raise ValueError(f"a teacher cannot be named {FRAMES} or {INDEX}")
+        return self
+
+    @cached_property
+    def episode_by_name(self) -> dict[str, Episode]:
+        return {episode.name: episode for episode in self.episodes}
+
+    @property
+    def all_columns(self) -> tuple[str, ...]:
+        return (FRAMES, *self.columns)
+
+    def packing(self, column: str) -> Packing:
+        teacher = self.columns[column].teacher
+        return Packing(self.columns[column].codec, len(self.settings.views), teacher.tokens, teacher.width)
+
+    def codec_error(self, column: str) -> float:
+        """‖decoded - x‖ / ‖x - mean‖ over the whole column."""
+        tars = [shard.tars[column] for shard in self.shards]
+        norm = sum(tar.squared_norm for tar in tars)
+        return math.sqrt(sum(tar.squared_error for tar in tars) / norm) if norm else 0.0
+
+    def column_bytes(self, column: str) -> int:
+        return sum(shard.tars[column].size for shard in self.shards)
+
+    def frames_of(self, piece: Piece) -> range:
+        """The frames that a shard holds for a piece: its own, then the next horizon's again, as targets only."""
+        return range(piece.start, min(piece.stop + self.settings.horizon, self.episode_by_name[piece.episode].length))
+
+    def files(self) -> Iterator[tuple[str, File]]:
+        """Every file but the manifest, with its path in the store."""
+        for shard in self.shards:
+            yield from ((shard.path(column), tar) for column, tar in shard.tars.items())
+        yield from ((part.path, part) for part in self.index)
+
+    def to_bytes(self) -> bytes:
+        body = {"format_version": FORMAT_VERSION, **self.model_dump(mode="json")}
+        return json.dumps({**body, "checksum": _checksum(body)}, ensure_ascii=False, separators=(",", ":")).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes, where: str) -> Self:
+        damaged = f"{where} is damaged, or is not an EvoScene manifest"
+        remedy = "Restore it from a copy, or download the store again."
+        try:
+            body = json.loads(data)
+            version = body["format_version"]
+            if version > FORMAT_VERSION:
+                raise EvoSceneError(
+                    f"{where} has format version {version}, and this EvoScene reads up to {FORMAT_VERSION}. "
+                    "Upgrade EvoScene."
+                )
+            if body.pop("checksum") != _checksum(body):
+                raise EvoSceneError(f"{damaged}: its checksum does not match. {remedy}")
+            del body["format_version"]
+            return cls.model_validate(body)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise EvoSceneError(f"{damaged}: {'.'.join(map(str, first['loc']))} {first['msg']}. {remedy}") from None
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise EvoSceneError(f"{damaged} ({type(error).__name__}: {error}). {remedy}") from None
+
+
+def _checksum(body: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(body, separators=(",", ":")).encode()).hexdigest()

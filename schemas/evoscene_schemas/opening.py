@@ -1,0 +1,22 @@
+"""Finds a store's manifest, or says why there is none."""
+
+from evoscene_schemas.errors import EvoSceneError
+from evoscene_schemas.folder import Folder
+from evoscene_schemas.manifest import MANIFEST, WORKSPACE, Manifest
+
+
+def read_manifest(folder: Folder) -> Manifest:
+    if not folder.exists(MANIFEST):
+        if folder.exists(WORKSPACE):
+            raise EvoSceneError(
+                f"The build of {folder} has not finished. Let it finish, or run its `evoscene-pipeline "
+                "build-teachers` command again."
+            )
+        raise EvoSceneError(
+            f"{folder} is not a store: there is no {MANIFEST} in it. Give the --out of `evoscene-pipeline "
+            "build-teachers`."
+        )
+    manifest = Manifest.from_bytes(folder.read(MANIFEST), f"{folder}/{MANIFEST}")
+    if not manifest.shards or any(shard.tars.keys() != set(manifest.all_columns) for shard in manifest.shards):
+        raise EvoSceneError(f"{folder}/{MANIFEST} does not list every tar. Restore it from a copy.")
+    return manifest

@@ -1,0 +1,243 @@
+"""The store's one writer.
+
+A build works from a *plan*: a manifest with gaps. Each column of each shard is written on its own, tar first and
+receipt second. `commit` folds the receipts into the index and writes the manifest, last of all.
+"""
+
+import hashlib
+import json
+import tarfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+from jaxtyping import UInt8
+
+from evoscene_schemas.chunks import teacher_frames, usable_starts
+from evoscene_schemas.folder import Folder
+from evoscene_schemas.index import read_checked
+from evoscene_schemas.manifest import FRAMES, INDEX, MANIFEST, WORKSPACE, IndexPart, Manifest, Piece, Shard, Tar
+from evoscene_schemas.packing import NO_FEATURES
+from evoscene_schemas.rows import FrameInfo, Rows, feature_member, frame_members, phrasings
+
+SHARDS_PER_PART = 128  # Few files to fetch before training, and each small enough to read whole.
+RECEIPTS = f"{WORKSPACE}/receipts"
+
+
+@dataclass(frozen=True)
+class Frame:
+    """One frame's encoded pixels, in the order of the store's views."""
+
+    images: Sequence[bytes]
+    depths: Sequence[bytes] = ()
+
+
+@dataclass(frozen=True)
+class PieceData:
+    rows: Rows  # Of the whole episode.
+    frames: Iterable[Frame]  # For `Manifest.frames_of(piece)`.
+    digest: str  # Of the source's files.
+
+
+@dataclass(frozen=True)
+class Features:
+    """One frame's output of `codec.encode` and `codec.squared_error`."""
+
+    packed: UInt8[np.ndarray, " row_bytes"]
+    squared_error: float
+    squared_norm: float
+
+
+def write_frames(folder: Folder, plan: Manifest, shard: Shard, pieces: Iterable[PieceData]) -> Tar:
+    names, tables, digests = frame_members(plan.settings), [], []
+    with _open_tar(folder, shard, FRAMES) as tar:
+        for piece, data in zip(shard.pieces, pieces, strict=True):
+            for info, frame in zip(_frame_infos(plan, piece, data.rows), data.frames, strict=True):
+                members = [json.dumps(info, ensure_ascii=False).encode(), *frame.images, *frame.depths]
+                tar.add(dict(zip(names, members, strict=True)), info["repeat"])
+            tables.append(_source_columns(piece, plan.frames_of(piece), data.rows))
+            digests.append(data.digest)
+    table = tar.index()
+    source_columns = pa.concat_tables(tables, promote_options="permissive")
+    for name, column in zip(source_columns.column_names, source_columns.columns, strict=True):
+        table = table.append_column(name, column)
+    return _write_receipt(folder, plan, shard, FRAMES, tar.describe(digests), table)
+
+
+def write_features(folder: Folder, plan: Manifest, shard: Shard, column: str, frames: Iterable[Features | None]) -> Tar:
+    """`frames` follows the shard's frames tar, with None where a frame needs no features."""
+    packing, error, norm = plan.packing(column), 0.0, 0.0
+    repeats = [frame >= piece.stop for piece in shard.pieces for frame in plan.frames_of(piece)]
+    with _open_tar(folder, shard, column) as tar:
+        for repeat, features in zip(repeats, frames, strict=True):
+            member: bytes | memoryview = NO_FEATURES
+            if features is not None:
+                member = features.packed.data[: packing.member_bytes]
+                member[: len(packing.header)] = packing.header
+                error, norm = error + features.squared_error, norm + features.squared_norm
+            tar.add({feature_member(column): member}, repeat)
+    # The last digits of a sum depend on the number of threads, and a rebuild should be byte-identical.
+    sums = {"squared_error": float(f"{error:.4g}"), "squared_norm": float(f"{norm:.4g}")}
+    entry = tar.describe([shard.tars[FRAMES].sha256]).replace(**sums)
+    return _write_receipt(folder, plan, shard, column, entry, tar.index())
+
+
+def read_receipt(folder: Folder, plan: Manifest, shard: Shard, column: str) -> Tar | None:
+    """The tar that a receipt vouches for, unless it was written for another plan."""
+    notes = pq.read_schema(pa.BufferReader(folder.read(receipt_path(shard, column)))).metadata
+    return Tar.model_validate_json(notes[b"tar"]) if notes[b"job"].decode() == _job(plan, shard, column) else None
+
+
+def receipt_path(shard: Shard, column: str) -> str:
+    return f"{RECEIPTS}/{column}/{shard.number:06d}.parquet"
+
+
+def commit(folder: Folder, plan: Manifest) -> Manifest:
+    """Makes a plan with no gaps the store's manifest. Index parts whose shards did not change are kept."""
+    receipts, parts = folder.list(RECEIPTS), []
+    for column in plan.all_columns:
+        fresh = {shard.number: shard for shard in plan.shards if receipt_path(shard, column) in receipts}
+        for part in (part for part in plan.index if part.column == column):
+            if redone := [fresh.pop(number) for number in part.shards if number in fresh]:
+                part = _write_part(folder, column, redone, part)
+            parts.append(part)
+        added = list(fresh.values())
+        for first in range(0, len(added), SHARDS_PER_PART):
+            parts.append(_write_part(folder, column, added[first : first + SHARDS_PER_PART]))
+    manifest = plan.replace(index=parts)
+    folder.write(MANIFEST, manifest.to_bytes())
+    for path in folder.list(INDEX).keys() - {part.path for part in parts}:
+        folder.remove(path)
+    return manifest
+
+
+@dataclass
+class _TarWriter:
+    """Fixed metadata, so that the bytes depend on the contents alone."""
+
+    stream: pa.NativeFile
+    shard: int
+    size: int = 0
+    sha256: "hashlib._Hash" = field(default_factory=hashlib.sha256)
+    repeats: list[bool] = field(default_factory=list)
+    members: list[list[tuple[int, int, int]]] = field(default_factory=list)
+
+    def add(self, members: Mapping[str, bytes | memoryview], repeat: bool) -> None:
+        places = []
+        for name, data in members.items():
+            header = tarfile.TarInfo(f"{self.shard:06d}_{len(self.members):06d}.{name}")
+            header.size = len(data)
+            self.write(header.tobuf(tarfile.GNU_FORMAT, "utf-8"))
+            places.append((self.size, len(data), xxhash.xxh3_64_intdigest(data)))
+            self.write(data)
+            self.write(bytes(-len(data) % tarfile.BLOCKSIZE))
+        self.members.append(places)
+        self.repeats.append(repeat)
+
+    def write(self, data: bytes | memoryview) -> None:
+        self.stream.write(data)
+        self.sha256.update(data)
+        self.size += len(data)
+
+    def describe(self, made_from: Sequence[str]) -> Tar:
+        return Tar(size=self.size, sha256=self.sha256.hexdigest(), made_from=tuple(made_from))
+
+    def index(self) -> pa.Table:
+        offset, length, checksum = np.array(self.members, np.uint64).transpose(2, 0, 1)
+        places = {"offset": _lists(offset), "length": _lists(length.astype(np.uint32)), "checksum": _lists(checksum)}
+        return pa.table({"shard": np.full(len(offset), self.shard, np.int32), "repeat": self.repeats, **places})
+
+
+@contextmanager
+def _open_tar(folder: Folder, shard: Shard, column: str) -> Iterator[_TarWriter]:
+    folder.remove(receipt_path(shard, column))  # It would vouch for a tar that is about to be replaced.
+    with folder.create(shard.path(column)) as stream:
+        tar = _TarWriter(stream, shard.number)
+        yield tar
+        tar.write(bytes(2 * tarfile.BLOCKSIZE))
+
+
+def _frame_infos(plan: Manifest, piece: Piece, rows: Rows) -> Iterator[FrameInfo]:
+    settings = plan.settings
+    state, action = rows.joined(plan.robot.state), rows.joined(plan.robot.action)
+    starts = usable_starts(rows.usable, settings.horizon)
+    needed = teacher_frames(rows.usable, settings.stride, settings.horizon)
+    for frame in plan.frames_of(piece):
+        yield FrameInfo(
+            episode=piece.episode,
+            frame=frame,
+            state=state[frame].tolist(),
+            action=action[frame].tolist(),
+            instruction=phrasings(rows.texts[settings.instruction][frame])[0],
+            repeat=frame >= piece.stop,
+            usable_start=bool(starts[frame]),
+            has_features=bool(needed[frame]),
+        )
+
+
+def _source_columns(piece: Piece, frames: range, rows: Rows) -> pa.Table:
+    held = slice(frames.start, frames.stop)
+    return pa.table(
+        {
+            "episode": _words([piece.episode] * len(frames)),
+            "frame": np.array(frames, np.int32),
+            "usable": rows.usable[held],
+            **{f"signal/{key}": _lists(values[held]) for key, values in rows.signals.items()},
+            **{f"text/{key}": _words(values[held]) for key, values in rows.texts.items()},
+        }
+    )
+
+
+def _lists(values: np.ndarray) -> pa.Array:
+    return pa.ListArray.from_arrays(np.arange(len(values) + 1, dtype=np.int32) * values.shape[1], values.ravel())
+
+
+def _words(values: Sequence[str]) -> pa.Array:
+    codes: dict[str, int] = {}
+    indices = [codes.setdefault(value, len(codes)) for value in values]
+    return pa.DictionaryArray.from_arrays(pa.array(indices, pa.int32()), pa.array(list(codes), pa.string()))
+
+
+def _job(plan: Manifest, shard: Shard, column: str) -> str:
+    """A hash of all that decides a tar's contents."""
+    episodes = [plan.episode_by_name[piece.episode] for piece in shard.pieces]
+    inputs = [plan.settings, *shard.pieces, *episodes, *([] if column == FRAMES else [plan.columns[column]])]
+    described = [record.model_dump(mode="json") for record in inputs]
+    return xxhash.xxh3_128_hexdigest(json.dumps([described, plan.robot.state, plan.robot.action]).encode())
+
+
+def _write_receipt(folder: Folder, plan: Manifest, shard: Shard, column: str, tar: Tar, table: pa.Table) -> Tar:
+    notes = {"tar": tar.model_dump_json(), "job": _job(plan, shard, column)}
+    folder.write(receipt_path(shard, column), _parquet(table.replace_schema_metadata(notes)))
+    return tar
+
+
+def _write_part(folder: Folder, column: str, shards: Sequence[Shard], old: IndexPart | None = None) -> IndexPart:
+    """Joins the receipts of `shards` with what `old` holds for other shards."""
+    tables = {shard.number: _read_table(folder.read(receipt_path(shard, column))) for shard in shards}
+    if old and (kept := set(old.shards) - tables.keys()):
+        table = _read_table(read_checked(folder, old.path, old))
+        tables |= {number: table.filter(table["shard"].to_numpy() == number) for number in kept}
+    numbers = sorted(tables)
+    data = _parquet(pa.concat_tables([tables[number] for number in numbers], promote_options="permissive"))
+    part = IndexPart(size=len(data), sha256=hashlib.sha256(data).hexdigest(), column=column, shards=tuple(numbers))
+    folder.write(part.path, data)
+    return part
+
+
+def _read_table(data: bytes) -> pa.Table:
+    return pq.ParquetFile(pa.BufferReader(data)).read().replace_schema_metadata()
+
+
+def _parquet(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    # A list of instructions is long and repeats on every row, so it must stay in the dictionary.
+    texts = [column.name for column in table.schema if pa.types.is_dictionary(column.type)]
+    pq.write_table(
+        table.combine_chunks(), sink, compression="zstd", use_dictionary=texts, dictionary_pagesize_limit=1 << 30
+    )
+    return sink.getvalue().to_pybytes()
