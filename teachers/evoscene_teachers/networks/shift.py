@@ -1,0 +1,87 @@
+"""Finds the depth offset of MoGe-2's point maps, for a whole batch and without waiting for the device.
+
+With p = xy / (z + shift) and the best focal length f for that shift, it minimises the sum of (f p - uv)^2.
+
+Upstream hands each view to MINPACK's Levenberg-Marquardt. Where a view is nearly flat, as a wrist camera's view of a
+table is, the cost hardly depends on the shift, and the answer is decided by where the solver stops. So this follows
+the same trust region and stopping rule, which are short for one unknown, and views that have stopped stay put.
+"""
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor, nn
+
+STEPS = 24
+FIRST_RADIUS = 100.0
+TOLERANCE = 1e-3  # On the share of the cost that a step removes.
+
+PerImage = Float[Tensor, "image"]
+Plane = Float[Tensor, "image 2 sample"]
+Depths = Float[Tensor, "image 1 sample"]
+
+
+class ShiftSolver(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.step = TrustRegionStep()
+
+    def forward(
+        self, points: Float[Tensor, "image 3 sample"], uv: Float[Tensor, "2 sample"], mask: Bool[Tensor, "image sample"]
+    ) -> PerImage:
+        # A masked-out sample lies on the axis at infinity, where it adds nothing to any sum.
+        inside = mask[:, None]
+        xy, uv = torch.where(inside, points[:, :2], 0), torch.where(inside, uv, 0)
+        z = torch.where(inside, points[:, 2:], torch.inf)
+        shift = points.new_zeros(len(points))
+        radius = torch.full_like(shift, FIRST_RADIUS)
+        stopped = mask.sum(dim=1) < 2
+        for _ in range(STEPS):
+            shift, radius, stopped = self.step(xy, z, uv, shift, radius, stopped)
+        return shift
+
+
+class TrustRegionStep(nn.Module):
+    """A module, so that it is compiled once and not once for each step."""
+
+    def forward(
+        self, xy: Plane, z: Depths, uv: Plane, shift: PerImage, radius: PerImage, stopped: Bool[Tensor, " image"]
+    ) -> tuple[PerImage, PerImage, Bool[Tensor, " image"]]:
+        residual, derivative = _linearise(xy, z, uv, shift)
+        cost, slope, curvature = _dot(residual, residual), _dot(derivative, residual), _dot(derivative, derivative)
+        newton = -slope / curvature
+        step = newton.clamp(-radius, radius)
+        radius = torch.where(radius == FIRST_RADIUS, step.abs(), radius)
+
+        trial, _ = _linearise(xy, z, uv, shift + step)
+        remaining = _dot(trial, trial) / cost
+        blew_up = ~(remaining < 100)
+        gain = torch.where(blew_up, -1, 1 - remaining)
+        descent = slope * step / cost
+        expected_gain = -2 * descent - curvature * step**2 / cost
+        agreement = gain / expected_gain
+
+        shrink = torch.where(gain >= 0, 0.5, descent / (2 * descent + gain))
+        shrunk = torch.where(blew_up, 0.1, shrink.clamp(min=0.1)) * torch.minimum(radius, 10 * step.abs())
+        grown = torch.where((step == newton) | (agreement >= 0.75), 2 * step.abs(), radius)
+        converged = (gain.abs() <= TOLERANCE) & (expected_gain <= TOLERANCE) & (agreement <= 2)
+        return (
+            torch.where(~stopped & (agreement >= 1e-4), shift + step, shift),  # False for NaN, so it stays finite.
+            torch.where(agreement > 0.25, grown, shrunk),
+            stopped | converged,
+        )
+
+
+def _linearise(xy: Plane, z: Depths, uv: Plane, shift: PerImage) -> tuple[Plane, Plane]:
+    """The residual f p - uv, and its derivative by the shift, through both p and f."""
+    distance = z + shift[:, None, None]
+    p = xy / distance
+    dp = -p / distance
+    norm = _dot(p, p)
+    focal = _dot(p, uv) / norm
+    dfocal = (_dot(dp, uv) - 2 * focal * _dot(p, dp)) / norm
+    focal, dfocal = focal[:, None, None], dfocal[:, None, None]
+    return focal * p - uv, focal * dp + dfocal * p
+
+
+def _dot(a: Plane, b: Plane) -> PerImage:
+    return (a * b).sum(dim=(1, 2))

@@ -1,0 +1,88 @@
+"""Turns WHERE, a Hub id or a local file or folder, into a file on this machine."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+
+from evoscene_schemas.errors import EvoSceneError
+
+Where = Mapping[str, str | Path]  # By network.
+
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
+
+OFFICIAL = {
+    "pi3": ("yyfz233/Pi3", "model.safetensors"),
+    "pi3x": ("yyfz233/Pi3X", "model.safetensors"),
+    "lingbot-depth": ("robbyant/lingbot-depth-pretrain-vitl-14-v0.5", "model.pt"),
+    "moge": ("Ruicheng/moge-2-vitb-normal", "model.pt"),
+    "dinov2": ("facebook/dinov2-small", "model.safetensors"),
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where one network's weights are: either on the Hub or on this machine."""
+
+    network: str
+    hub_id: str | None = None
+    local: Path | None = None
+
+    @classmethod
+    def find(cls, network: str, weights: Where) -> "Source":
+        """Uses no network, and refuses a local path that holds no weights."""
+        official_id, filename = OFFICIAL[network]
+        if network not in weights:
+            return cls(network, hub_id=official_id)
+        path = local_path(network, weights[network])
+        if path is None:
+            return cls(network, hub_id=str(weights[network]))
+        if path.is_dir() and not (path / filename).is_file():
+            raise EvoSceneError(
+                f"The folder {path} holds no {filename}. Pass the checkpoint file itself: --weights {network}=FILE."
+            )
+        return cls(network, local=path / filename if path.is_dir() else path)
+
+    @property
+    def is_official(self) -> bool:
+        return self.hub_id == OFFICIAL[self.network][0]
+
+    def fetch(self, sibling: str | None = None) -> Path:
+        """The checkpoint, or the file of that name beside it. Downloads are cached, and then work offline."""
+        if self.local is not None:
+            return self.local.with_name(sibling) if sibling else self.local
+        filename = sibling or OFFICIAL[self.network][1]
+        try:
+            return Path(hf_hub_download(str(self.hub_id), filename)).absolute()
+        except Exception as error:  # The Hub client raises its own errors, its HTTP library's and the system's.
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            raise EvoSceneError(
+                f"Cannot get the {self.network} weights: {self.hub_id} is no local path, and its {filename} could not "
+                f"be downloaded from the Hugging Face Hub ({cause}). Check the name and the connection, and run "
+                f"`hf auth login` if the repository is private or gated. Or run `hf download {self.hub_id} "
+                f"--local-dir FOLDER` on a machine that reaches the Hub, and pass --weights {self.network}=FOLDER."
+            ) from error
+
+
+def local_path(network: str, where: str | Path) -> Path | None:
+    """The absolute path that WHERE names, or None if it is a Hub id."""
+    path = Path(where).expanduser().absolute()  # Links stay: the Hub's cache keeps a file's name only on its link.
+    if path.exists():
+        return path
+    # "checkpoints/pi3" has the form of a Hub id, but beside a folder "checkpoints" it is a mistyped path.
+    in_local_folder = path.parent.is_dir()
+    if isinstance(where, str) and HUB_ID.fullmatch(where) and not (in_local_folder or where.endswith(WEIGHT_SUFFIXES)):
+        return None
+    raise EvoSceneError(
+        f"The {network} weights are not at {path}: there is no such file or folder. "
+        f"Pass --weights {network}=WHERE with a path that exists, or with a Hub id of the form owner/name."
+    )
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
