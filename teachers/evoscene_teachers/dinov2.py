@@ -71,9 +71,13 @@ class Dinov2Teacher(BuiltIn):
 def _load(path: Path) -> Any:
     from transformers import MODEL_MAPPING, AutoConfig  # Takes seconds, and no other teacher needs it.
 
-    config = AutoConfig.from_pretrained(path.parent)
+    try:
+        config = AutoConfig.from_pretrained(path.parent)
+    except ValueError as error:
+        raise unusable("dinov2", path.parent, f"its config.json is not valid ({error})") from error
+    kind: Any = MODEL_MAPPING[type(config)]
     with _quiet():
-        model, report = MODEL_MAPPING[type(config)].from_pretrained(
+        model, report = kind.from_pretrained(
             None,
             config=config,
             state_dict=Checkpoint.open("dinov2", path).tensors,

@@ -75,7 +75,7 @@ class OwnTeacher:
         digest = hashlib.sha256()
         for name, tensor in _arrays(teacher, "", seen=set()):
             digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-            digest.update(tensor.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+            digest.update(tensor.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         if self.where and (given := Path(self.where)).is_absolute():
             for path in sorted(given.rglob("*")) if given.is_dir() else [given]:
                 is_hidden = any(part.startswith(".") for part in path.relative_to(given).parts)
@@ -141,7 +141,7 @@ def _import_class(reference: str) -> type[Teacher]:
     kind = getattr(module, class_name, None)
     if not (isinstance(kind, type) and issubclass(kind, Teacher)):
         raise EvoSceneError(
-            f"{module.__file__ or location} has no subclass of evoscene_teachers.Teacher called {class_name!r}. "
+            f"{getattr(module, '__file__', None) or location} has no subclass of evoscene_teachers.Teacher called {class_name!r}. "
             "Check the name after the colon and the class's base."
         )
     if kind.encode is Teacher.encode or kind.forward is not Teacher.forward:

@@ -36,7 +36,9 @@ class Speed:
 
 def _for_any_batch_size(forward: Callable[..., Any], backend: str | Callable[..., Any]) -> Callable[..., Any]:
     """Only the first axis of the arguments is left open, so a shard's last, smaller batch reuses the graph."""
-    compiled = torch.compile(forward, backend=backend, fullgraph=True, dynamic=False, recompile_limit=GRAPH_LIMIT)
+    compiled = torch.compile(  # type: ignore[call-overload]  # The overloads leave out `recompile_limit`.
+        forward, backend=backend, fullgraph=True, dynamic=False, recompile_limit=GRAPH_LIMIT
+    )
 
     def call(*arguments: Any, **options: Any) -> Any:
         for argument in arguments:

@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-STEPS = 24
+STEPS = 12  # On synthetic maps from flat to steep, MINPACK takes at most 7.
 FIRST_RADIUS = 100.0
 TOLERANCE = 1e-3  # On the share of the cost that a step removes.
 
@@ -49,20 +49,21 @@ class TrustRegionStep(nn.Module):
         residual, derivative = _linearise(xy, z, uv, shift)
         cost, slope, curvature = _dot(residual, residual), _dot(derivative, residual), _dot(derivative, derivative)
         newton = -slope / curvature
-        step = newton.clamp(-radius, radius)
+        within_reach = newton.abs() <= 1.1 * radius
+        step = torch.where(within_reach, newton, newton.clamp(-radius, radius))
         radius = torch.where(radius == FIRST_RADIUS, step.abs(), radius)
 
         trial, _ = _linearise(xy, z, uv, shift + step)
-        remaining = _dot(trial, trial) / cost
-        blew_up = ~(remaining < 100)
-        gain = torch.where(blew_up, -1, 1 - remaining)
+        gain = _dot(residual - trial, residual + trial) / cost  # Two nearly equal costs would cancel in float32.
+        blew_up = ~(gain > -99)
+        gain = torch.where(blew_up, -1, gain)
         descent = slope * step / cost
         expected_gain = -2 * descent - curvature * step**2 / cost
         agreement = gain / expected_gain
 
         shrink = torch.where(gain >= 0, 0.5, descent / (2 * descent + gain))
         shrunk = torch.where(blew_up, 0.1, shrink.clamp(min=0.1)) * torch.minimum(radius, 10 * step.abs())
-        grown = torch.where((step == newton) | (agreement >= 0.75), 2 * step.abs(), radius)
+        grown = torch.where(within_reach | (agreement >= 0.75), 2 * step.abs(), radius)
         converged = (gain.abs() <= TOLERANCE) & (expected_gain <= TOLERANCE) & (agreement <= 2)
         return (
             torch.where(~stopped & (agreement >= 1e-4), shift + step, shift),  # False for NaN, so it stays finite.
