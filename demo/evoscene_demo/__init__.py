@@ -1,1 +1,1 @@
-"""A small tabletop world that shows the whole product on a CPU."""
+"""A small tabletop world, and a command that takes its episodes through the whole product."""

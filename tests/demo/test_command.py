@@ -1,0 +1,64 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from evoscene_demo.cli import app
+from evoscene_demo.summary import summarise
+from evoscene_demo.tour import claim, run_command
+from evoscene_schemas.errors import EvoSceneError
+
+
+def test_the_summary_averages_both_ends_and_skips_steps_without_a_target(tmp_path):
+    steps = [
+        {"step": step, "loss/act_fm": 40 - step, "loss/geo": None, "loss/rep": {3: 2, 30: 3}.get(step)}
+        | {"loss/pred": 0, "loss/scene_fm": 1 if step == 0 else None}
+        for step in range(40)
+    ]
+    (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(step) + "\n" for step in steps))
+    rows = [line.split() for line in summarise(tmp_path / "metrics.jsonl").splitlines()[1:]]
+    assert [row[:4] for row in rows] == [
+        ["act_fm", "35.5000", "5.5000", "-85%"],
+        ["geo", "too", "few", "steps"],
+        ["rep", "2.0000", "3.0000", "+50%"],
+        ["pred", "0.0000", "0.0000", "3D"],
+        ["scene_fm", "too", "few", "steps"],
+    ]
+
+
+def test_running_again_replaces_only_the_demos_own_folders(tmp_path):
+    for part in claim(tmp_path):
+        (part / "old").mkdir(parents=True)
+    (tmp_path / "notes.txt").write_text("mine")
+    assert not any(part.exists() for part in claim(tmp_path))
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("out", [".", "store/data.txt"])
+def test_what_is_not_the_demos_is_left_alone(tmp_path, out):
+    (tmp_path / "store").mkdir()
+    (tmp_path / "store" / "data.txt").write_text("mine")
+    result = CliRunner().invoke(app, ["--out", str(tmp_path / out)])
+    assert result.exit_code == 1
+    assert "was not made by the demo" in result.stderr
+    assert (tmp_path / "store" / "data.txt").read_text() == "mine"
+
+
+def test_a_command_that_fails_stops_the_demo():
+    with pytest.raises(EvoSceneError, match="python stopped with status 3"):
+        run_command("python", "-c", "raise SystemExit(3)")
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, evoscene_demo.cli; print({'numpy', 'h5py', 'PIL', 'torch'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.slow
+def test_the_whole_demo(tmp_path):
+    result = CliRunner().invoke(app, ["--out", str(tmp_path), "--episodes", "1", "--steps", "12"])
+    assert result.exit_code == 0, result.output
+    assert len((tmp_path / "run" / "metrics.jsonl").read_text().splitlines()) == 12
+    assert "stood in for both teachers" in result.output
