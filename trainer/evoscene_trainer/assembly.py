@@ -1,0 +1,144 @@
+"""Builds the model with no memory behind it, shards it, and only then fills each rank's rows."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from evoscene_trainer.checkpoint import Rows, open_checkpoint, read_rows
+from evoscene_trainer.config import Config
+from evoscene_trainer.objective.objective import Objective, recomputed
+from evoscene_trainer.policy.agent import Policy
+from evoscene_trainer.policy.layers import Layer
+from evoscene_trainer.policy.vision import VisionBlock
+from evoscene_trainer.pretrained import Match, Pretrained, match
+from evoscene_trainer.ranks import Ranks
+from evoscene_trainer.run import RunFolder, RunRecord
+
+# Each starts as zeros so that what it adds to a pretrained path is at first nothing.
+ZERO_AT_FIRST = (".bias", ".gamma.weight", ".beta.weight", ".lora_B.default.weight", ".view_offset")
+LORA_TARGETS = r"policy\.(layers\.\d+\.\w+\.\w+_proj|vision\.blocks\.\d+\.\w+\.(qkv|\w*proj))"
+
+
+def outline(record: RunRecord) -> Objective:
+    """On the meta device."""
+    config = record.config
+    with torch.device("meta"):
+        model = Objective(record.policy.architecture, config, record.teachers)
+    if config.lora.rank:
+        _add_lora(model, config)
+    return model
+
+
+def build(record: RunRecord, ranks: Ranks) -> Objective:
+    """Ready to train, apart from the values of its weights."""
+    model, runtime = outline(record), record.config.runtime
+    speed_up(
+        model, runtime.recompute, partial(torch.compile, fullgraph=True, dynamic=False) if runtime.compile else None
+    )
+    if ranks.count > 1:
+        _shard(model, ranks, torch.bfloat16 if runtime.precision == "bf16" else torch.float32)
+    tables = dict(model.named_buffers())
+    model.to_empty(device=ranks.device)
+    for name, table in tables.items():
+        model.get_buffer(name).copy_(table)
+    return model
+
+
+def speed_up(model: Objective, recompute: bool, compiler: Callable[[Callable], Callable] | None) -> None:
+    """Block by block, so that one compiled graph serves all equal blocks. FSDP's hooks stay outside."""
+    for block in model.modules():
+        if isinstance(block, Layer | VisionBlock):
+            forward = compiler(block.forward) if compiler else block.forward
+            block.forward = partial(recomputed, forward) if recompute else forward  # type: ignore[method-assign]
+    if compiler:
+        # One Layer serves the prefix, the prior, the expert and the predictor, each at a few prompt lengths.
+        torch._dynamo.config.recompile_limit = 128
+        model.scene_errors = compiler(model.scene_errors)  # type: ignore[method-assign]
+        model.depth_errors = compiler(model.depth_errors)  # type: ignore[method-assign]
+
+
+def named_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    """A weight keeps its name when LoRA wraps its layer."""
+    return {name.replace(".base_layer.", "."): weight for name, weight in model.named_parameters()}
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's rows, sharing their memory."""
+    with torch.no_grad():
+        return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach()
+
+
+def local_rows(weights: dict[str, nn.Parameter], ranks: Ranks) -> dict[str, Rows]:
+    return {name: Rows(local(weight), ranks.share(len(weight)).start) for name, weight in weights.items()}
+
+
+def initialise(model: Objective, pretrained: Pretrained | None, seed: int, ranks: Ranks) -> Match:
+    weights = named_weights(model)
+    shapes = {name: weight.shape for name, weight in weights.items()}
+    found = match(pretrained.shapes, shapes, pretrained.where) if pretrained else Match({}, [], list(weights))
+    for name, (values, first) in local_rows(weights, ranks).items():
+        if pretrained and name in found.loaded:
+            pretrained.read(found.loaded[name], values, first)
+        else:
+            values.copy_(_fresh(name, shapes[name], seed)[first : first + len(values)])
+    return found
+
+
+def load_policy(folder: RunFolder, device: torch.device | str = "cpu") -> Policy:
+    """The policy of a run's newest checkpoint, in fp32."""
+    ranks, record = Ranks(torch.device(device)), folder.read()
+    manifest = open_checkpoint(folder, ranks)
+    assert record is not None  # A folder with a checkpoint is a run, or `read` has refused it.
+    runtime = record.config.runtime.replace(precision="fp32", compile=False, recompute=False)
+    model = build(record.replace(config=record.config.replace(runtime=runtime)), ranks)
+    weights = {name: weight for name, weight in named_weights(model).items() if name.startswith("policy.")}
+    read_rows(folder, manifest, local_rows(weights, ranks))
+    return Policy(model.policy.requires_grad_(False), record.policy, folder.read_tokenizer(record))
+
+
+def _fresh(name: str, shape: torch.Size, seed: int) -> Tensor:
+    """Depends on the name and the seed alone, so it is the same for any ranks and whatever else the model has."""
+    if name.endswith(ZERO_AT_FIRST):
+        return torch.zeros(shape)
+    if name.endswith(".weight") and len(shape) == 1:
+        return torch.ones(shape)
+    generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(f"{seed}/{name}".encode()))
+    is_embedding = not name.endswith("weight") or ".embed_tokens." in name
+    # For a matrix, the variance of PyTorch's default. At the expert's width that is Qwen's 0.02.
+    return torch.randn(shape, generator=generator) / (1 if is_embedding else math.sqrt(3 * math.prod(shape[1:])))
+
+
+def _add_lora(model: Objective, config: Config) -> None:
+    """Freezes the VLM and adapts its linear layers. The expert and all that is new train in full."""
+    import peft  # Imports transformers, which takes seconds.
+
+    policy = model.policy
+    frozen = nn.ModuleList([policy.vision, policy.embed_tokens, policy.layers, policy.norm])
+    held = {id(weight) for weight in frozen.parameters()}
+    adapters = peft.LoraConfig(r=config.lora.rank, lora_alpha=config.lora.alpha, target_modules=LORA_TARGETS)
+    peft.inject_adapter_in_model(adapters, model, low_cpu_mem_usage=True)
+    for weight in model.parameters():
+        weight.requires_grad_(id(weight) not in held)
+        if not weight.requires_grad and config.runtime.precision == "bf16":
+            weight.data = weight.data.bfloat16()  # A frozen weight needs no fp32 master.
+
+
+def _shard(model: Objective, ranks: Ranks, dtype: torch.dtype) -> None:
+    """Each VLM block is a unit that stays gathered from its one batched pass until its gradient is complete.
+
+    The expert, the predictor and the heads run several times in a micro-batch, so they belong to the root unit, which
+    is also gathered once.
+    """
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+
+    mesh = init_device_mesh(ranks.device.type, (ranks.count,))
+    # Inputs are not cast: the flow's time must stay in fp32.
+    precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for unit in (*model.policy.vision.blocks, model.policy.embed_tokens, *model.policy.layers, model):
+        fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=False)
+    register_fsdp_forward_method(model, "replay")

@@ -1,0 +1,43 @@
+"""`evoscene-train`. Under torchrun: `torchrun --nproc-per-node 8 -m evoscene_trainer ...`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from evoscene_schemas.errors import plain_errors
+from evoscene_trainer.presets import PRESETS
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.command(no_args_is_help=True)
+def main(
+    stores: Annotated[list[str], typer.Argument(metavar="STORE...", help="What `evoscene-pipeline` built.")],
+    out: Annotated[Path, typer.Option(metavar="RUN", help="The run's folder: a new one, or one to continue.")],
+    preset: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help=f"{', '.join(PRESETS)}. Default: paper, or the settings that RUN has."),
+    ] = None,
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="YAML or JSON that changes the preset.")] = None,
+    steps: Annotated[int | None, typer.Option(metavar="N", help="The step to stop at.")] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Decides new weights, order and noise.")] = None,
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting; see docs/training.md.")
+    ] = None,
+) -> None:
+    """Train EvoScene-VLA from stored teacher features. Run the same command again to continue."""
+    from evoscene_trainer import overrides
+    from evoscene_trainer.run import RunFolder
+
+    with plain_errors():
+        changes = overrides.read_file(config) if config else {}
+        changes |= overrides.parse_assignments(assignments or [])
+        changes |= {key: value for key, value in {"steps": steps, "seed": seed}.items() if value is not None}
+        saved = RunFolder(out).read()
+        base = saved.config if saved and not preset else overrides.preset(preset or "paper")
+        settings = overrides.override(base, changes)
+
+        from evoscene_trainer.train import train  # Only now, so that a mistyped setting does not wait for torch.
+
+        train(stores, out, settings)

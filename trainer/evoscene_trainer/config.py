@@ -1,0 +1,145 @@
+"""Every setting of a run. The defaults are the paper's recipe; docs/training.md describes each one."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from evoscene_schemas.record import Record
+from evoscene_trainer.policy.architecture import TOKEN_PIXELS, Backbone
+from evoscene_trainer.policy.vectors import Layout
+
+Normalisation = Literal["bounds_99", "meanstd", "minmax"]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Commas = BeforeValidator(lambda value: [part.strip() for part in value.split(",")] if isinstance(value, str) else value)
+
+
+class Section(Record):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class Init(Section):
+    weights: str | None = "robbyant/lingbot-vla-4b"  # A Hub id or a path. With None, `backbone` starts from nothing.
+    tokenizer: str | None = None  # None is Qwen's with weights, and one token per byte without.
+    # What a checkpoint's shapes cannot tell. These hold for every released Qwen2.5-VL and LingBot-VLA.
+    head_size: PositiveInt = Backbone().head_size
+    vision_heads: PositiveInt = Backbone().vision_heads
+    vision_full_layers: Annotated[tuple[NonNegativeInt, ...], Commas] = Backbone().vision_full_layers
+
+
+class Model(Section):
+    """None takes the store's value."""
+
+    slots: NonNegativeInt = 16
+    recurrent: bool = True
+    horizon: PositiveInt | None = None
+    key_frames: Annotated[tuple[PositiveInt, ...], Field(min_length=1), Commas] | None = None
+    spacing: PositiveInt | None = None
+    image_size: Annotated[int, Field(gt=0, multiple_of=TOKEN_PIXELS)] | None = None
+    euler_steps: PositiveInt = 10
+
+
+class Heads(Section):
+    predictor_layers: PositiveInt = 2
+    decoder_layers: PositiveInt = 2
+    decoder_width: PositiveInt = 512
+    decoder_heads: PositiveInt = 8
+    depth_heads: PositiveInt = 4
+    depth_head_size: PositiveInt = 32
+
+
+class Data(Section):
+    """None takes the store's default."""
+
+    state: Annotated[tuple[str, ...], Field(min_length=1), Commas] | None = None
+    action: Annotated[tuple[str, ...], Field(min_length=1), Commas] | None = None
+    instruction: str | None = None
+    teacher_3d: str | None = None
+    teacher_depth: str | None = None
+    relative_actions: bool = False
+    normalisation: Normalisation = "bounds_99"
+    layout: Layout = "grouped"
+    weights: Annotated[tuple[PositiveFloat, ...], Commas] | None = None  # Each store's share; None goes by size.
+    held_out: Fraction = 0.01
+    colour_jitter: Fraction = 0.0
+
+
+class Batching(Section):
+    lanes: PositiveInt = 64
+    unroll: PositiveInt = 4
+    micro_lanes: PositiveInt = 4  # The most lanes on a device at once. It changes memory and speed, not the result.
+
+    @property
+    def chunks(self) -> int:
+        return self.lanes * self.unroll
+
+
+class Loss(Section):
+    act_fm: PositiveFloat = 1.0
+    geo: NonNegativeFloat = 0.04
+    rep: NonNegativeFloat = 0.10
+    pred: NonNegativeFloat = 0.10
+    scene_fm: NonNegativeFloat = 0.01
+    action_error: Literal["squared", "l1"] = "squared"
+
+
+class Optimizer(Section):
+    learning_rate: PositiveFloat = 1e-4
+    warmup: NonNegativeInt = 0
+    schedule: Literal["constant", "cosine"] = "constant"
+    betas: Annotated[tuple[Fraction, Fraction], Commas] = (0.9, 0.95)
+    weight_decay: NonNegativeFloat = 0.0
+    clip: PositiveFloat = 1.0
+
+
+class Lora(Section):
+    rank: NonNegativeInt = 0  # With 0, all weights train.
+    alpha: PositiveFloat = 32.0
+
+
+class Runtime(Section):
+    device: Literal["cuda", "cpu"] = "cuda"
+    precision: Literal["bf16", "fp32"] = "bf16"
+    compile: bool = True
+    recompute: bool = False  # Activation checkpointing.
+    readers: PositiveInt = 8  # Threads per rank.
+    peak_tflops: PositiveFloat | None = None  # Of one device; None looks it up by name.
+
+
+class Checkpoint(Section):
+    every: PositiveInt = 500
+    keep: PositiveInt = 3
+
+
+class Validation(Section):
+    every: PositiveInt = 1000
+    batches: PositiveInt = 8
+
+
+class Log(Section):
+    every: PositiveInt = 10
+
+
+class Config(Section):
+    seed: NonNegativeInt = 0
+    steps: PositiveInt | None = 20_000  # With None, `epochs` decides.
+    epochs: PositiveFloat = 5.0
+    init: Init = Init()
+    backbone: Backbone = Backbone()
+    model: Model = Model()
+    heads: Heads = Heads()
+    data: Data = Data()
+    batch: Batching = Batching()
+    loss: Loss = Loss()
+    optimizer: Optimizer = Optimizer()
+    lora: Lora = Lora()
+    runtime: Runtime = Runtime()
+    checkpoint: Checkpoint = Checkpoint()
+    validation: Validation = Validation()
+    log: Log = Log()
+
+    def flat(self) -> dict[str, Any]:
+        """By dotted key, as `--set` names them."""
+        flat: dict[str, Any] = {}
+        for name, value in self.model_dump().items():
+            flat |= {f"{name}.{key}": v for key, v in value.items()} if isinstance(value, dict) else {name: value}
+        return flat

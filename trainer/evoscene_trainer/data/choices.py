@@ -1,0 +1,118 @@
+"""What a run takes from its stores: views, signals, chunk timing and teachers. Stores that disagree are refused."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from evoscene_schemas.chunks import default_key_frames
+from evoscene_schemas.errors import EvoSceneError
+from evoscene_schemas.robot import Dimension
+from evoscene_schemas.store import Store
+from evoscene_schemas.teacher import Role, TeacherCard
+from evoscene_trainer.config import Config
+
+USUAL_VIEWS = ("head", "left_wrist", "right_wrist")  # The order that LingBot-VLA was trained with.
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Timing:
+    horizon: int
+    key_frames: tuple[int, ...]
+    spacing: int
+
+
+@dataclass(frozen=True)
+class Signals:
+    keys: tuple[str, ...]
+    dimensions: tuple[Dimension, ...]
+
+
+def agreed(stores: Sequence[Store], what: str, value: Callable[[Store], T], remedy: str) -> T:
+    first = value(stores[0])
+    for store in stores[1:]:
+        if (other := value(store)) != first:
+            raise EvoSceneError(
+                f"{stores[0].folder} and {store.folder} disagree on {what}: {first} against {other}. {remedy}"
+            )
+    return first
+
+
+def choose_views(stores: Sequence[Store]) -> tuple[str, ...]:
+    views = dict.fromkeys(view for store in stores for view in store.views)
+    return (*(view for view in USUAL_VIEWS if view in views), *(view for view in views if view not in USUAL_VIEWS))
+
+
+def choose_robot(stores: Sequence[Store]) -> str | None:
+    named = [store for store in stores if store.robot.name]
+    return agreed(named, "the robot", lambda store: store.robot.name, "Train one run per robot.") if named else None
+
+
+def choose_signals(stores: Sequence[Store], what: str, chosen: tuple[str, ...] | None) -> Signals:
+    """`what` is state or action."""
+    remedy = f"Name signals that they share with --set data.{what}=KEY,KEY, or train one run per robot."
+    keys = chosen or agreed(stores, f"the robot's {what}", lambda store: getattr(store.robot, what), remedy)
+
+    def described(store: Store) -> list[str]:
+        return [f"{dimension.name} ({dimension.kind})" for dimension in store.robot.dimensions(keys)]
+
+    agreed(stores, f"the robot's {what}", described, remedy)
+    return Signals(keys, stores[0].robot.dimensions(keys))
+
+
+def choose_timing(stores: Sequence[Store], config: Config) -> Timing:
+    model = config.model
+    stride = math.lcm(*(store.settings.stride for store in stores))
+    needs_features = model.slots > 0 and config.loss.pred > 0
+    if model.key_frames:
+        key_frames = tuple(sorted(set(model.key_frames)))
+    elif model.horizon:
+        key_frames = default_key_frames(stride if needs_features else 1, model.horizon)
+    else:
+        remedy = f"Choose multiples of {stride} with --set model.key_frames=A,B,C."
+        key_frames = agreed(stores, "key frames", lambda store: store.settings.key_frames, remedy)
+    horizon = model.horizon or key_frames[-1]
+    spacing = model.spacing or horizon
+    if needs_features and any(frame % stride for frame in (key_frames if model.key_frames else [horizon])):
+        setting = "model.key_frames" if model.key_frames else "model.horizon"
+        raise EvoSceneError(f"The teachers ran on every {stride}th frame only. Set {setting} to multiples of {stride}.")
+    if max(spacing, *key_frames) > horizon:
+        raise EvoSceneError(
+            f"The spacing ({spacing}) and the key frames {key_frames} must not pass the horizon ({horizon}). "
+            "Lower model.spacing or model.key_frames, or raise model.horizon."
+        )
+    if model.slots and model.recurrent and spacing not in key_frames:
+        raise EvoSceneError(
+            f"The prior is the scene at the next chunk's start, so the spacing ({spacing}) must be one of the key "
+            f"frames {key_frames}. Change model.spacing or model.key_frames."
+        )
+    return Timing(horizon, key_frames, spacing)
+
+
+def choose_teacher(stores: Sequence[Store], role: Role, chosen: str | None) -> TeacherCard:
+    """The column with this role; failing that one with no role; failing that the one that there is."""
+    setting = f"--set data.teacher_{role}=COLUMN"
+
+    def name_in(store: Store) -> str:
+        cards = [column.teacher for column in store.manifest.columns.values()]
+        fitting = [c for c in cards if c.role == role] or [c for c in cards if c.role is None] or cards
+        names = [card.name for card in (cards if chosen else fitting)]
+        if not names:
+            raise EvoSceneError(f"{store.folder} has no teacher column. Add one, or train with --set model.slots=0.")
+        if chosen not in names and (chosen or len(names) > 1):
+            problem = f"has no column {chosen!r}" if chosen else f"has several columns that could be the {role} teacher"
+            raise EvoSceneError(f"{store.folder} {problem}. Choose from {', '.join(names)} with {setting}.")
+        return chosen or names[0]
+
+    name = agreed(stores, f"the {role} teacher", name_in, f"Choose a column that they share with {setting}.")
+    remedy = "Build that column again with the same teacher, weights and settings."
+    for field in ("grid", "width", "input_size", "preprocessing"):
+        agreed(stores, f"{name}'s {field}", lambda store: getattr(_card(store, name), field), remedy)  # noqa: B023
+    # The same weights may have come from the Hub for one store and from a file for another.
+    agreed(stores, f"{name}'s weights", lambda s: {n: w.sha256 for n, w in _card(s, name).weights.items()}, remedy)
+    return _card(stores[0], name)
+
+
+def _card(store: Store, column: str) -> TeacherCard:
+    return store.manifest.columns[column].teacher

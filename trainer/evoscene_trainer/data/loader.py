@@ -1,0 +1,183 @@
+"""Reads this rank's lanes of each step, a micro-batch at a time, ahead of the training.
+
+Threads read members into a ring of reused buffers, pinned for a GPU. Features cross to the device as stored.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int, UInt8
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from evoscene_schemas.teacher import Role
+from evoscene_trainer.config import Config
+from evoscene_trainer.data.corpus import Corpus, Source
+from evoscene_trainer.data.randomness import draw_times, jitter_colours
+from evoscene_trainer.data.steps import Step
+from evoscene_trainer.objective.batch import Batch, Targets
+from evoscene_trainer.policy.expert import Flow
+from evoscene_trainer.policy.masks import Presence
+from evoscene_trainer.policy.spec import PolicySpec
+from evoscene_trainer.ranks import Ranks
+
+RING = 3  # One micro-batch in use, and two being read.
+GROUP = 4  # Chunks whose targets are dequantised together: 100 MB of fp32 at the paper's sizes.
+Job = Callable[[], None]
+
+
+class MicroBatch(NamedTuple):
+    step: Step
+    # The real lanes. Copies of lane 0 with no weight follow them, since all ranks must run the same passes.
+    lanes: range
+    batch: Batch
+
+
+@dataclass
+class _Buffers:
+    images: UInt8[Tensor, "chunk view y x 3"]
+    noise: Flow
+    features: dict[Role, UInt8[Tensor, " bytes"]]
+    copied: torch.cuda.Event | None  # Until it has passed, the device is still reading these.
+
+
+class Loader:
+    def __init__(self, corpus: Corpus, spec: PolicySpec, config: Config, ranks: Ranks) -> None:
+        self._corpus, self._spec, self._device = corpus, spec, ranks.device
+        self._unroll, self._readers = config.batch.unroll, config.runtime.readers
+        most = math.ceil(config.batch.lanes / ranks.count)
+        self.passes = math.ceil(most / config.batch.micro_lanes)  # Micro-batches per step.
+        self.width = math.ceil(most / self.passes)  # Lanes per micro-batch.
+        self.lanes = ranks.share(config.batch.lanes)
+        self._group = min(GROUP, self.width * self._unroll)
+
+    def stream(self, steps: Iterable[Step], jitter: float = 0) -> Generator[MicroBatch]:
+        """A micro-batch is valid until the next one is asked for."""
+        cuts = [self.lanes[index * self.width : (index + 1) * self.width] for index in range(self.passes)]
+        work = ((step, lanes) for step in steps for lanes in cuts)
+
+        def load(buffers: _Buffers) -> tuple[_Buffers, MicroBatch, Tensor] | None:
+            if (task := next(work, None)) is None:
+                return None
+            if buffers.copied:
+                buffers.copied.synchronize()
+            batch, colours, jobs = self._assemble(*task, buffers)
+            list(readers.map(lambda job: job(), jobs))
+            return buffers, MicroBatch(*task, batch), colours
+
+        with ThreadPoolExecutor(self._readers) as readers, ThreadPoolExecutor(1) as planner:
+            ahead: deque[Future] = deque(planner.submit(load, self._allocate()) for _ in range(RING))
+            while loaded := ahead.popleft().result():
+                buffers, micro, colours = loaded
+                batch, colours = tree_map_only(Tensor, self._to_device, (micro.batch, colours))
+                if buffers.copied:
+                    buffers.copied.record()
+                if jitter:
+                    batch = batch._replace(images=jitter_colours(batch.images, 1 + jitter * colours))
+                yield micro._replace(batch=batch)
+                ahead.append(planner.submit(load, buffers))
+
+    def _to_device(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._device, non_blocking=True)
+
+    def _allocate(self) -> _Buffers:
+        corpus, on_gpu, chunks = self._corpus, self._device.type == "cuda", self.width * self._unroll
+        zeros = partial(torch.zeros, pin_memory=on_gpu)
+        # Each store's last group may be only partly full.
+        members = chunks + min(len(corpus.sources), chunks) * (self._group - 1)
+        features = {}
+        for role, need in corpus.needs.items():
+            row_bytes = max(source.store.packings[need.teacher.name].row_bytes for source in corpus.sources)
+            features[role] = zeros(members * (1 + len(need.key_frames)) * row_bytes, dtype=torch.uint8)
+        return _Buffers(
+            images=zeros(chunks, len(corpus.views), corpus.image_size, corpus.image_size, 3, dtype=torch.uint8),
+            noise=Flow(*(zeros(chunks, *size) for size in self._spec.architecture.flow_sizes)),
+            features=features,
+            copied=torch.cuda.Event() if on_gpu else None,
+        )
+
+    def _assemble(
+        self, step: Step, lanes: range, buffers: _Buffers
+    ) -> tuple[Batch, Float[Tensor, "chunk view 3"], list[Job]]:
+        """The batch, its draws for colour jitter, and the jobs that have yet to fill them."""
+        spec, filled = self._spec, [*lanes, *[0] * (self.width - len(lanes))]
+
+        def chunks(array: np.ndarray) -> np.ndarray:
+            return array[:, filled].reshape(-1, *array.shape[2:])
+
+        sources, rows = chunks(step.deal.source), chunks(step.deal.row)
+        real = np.tile(np.arange(self.width) < len(lanes), self._unroll)
+        has_view = np.zeros(buffers.images.shape[:2], bool)
+        time, colours = np.empty(len(rows), np.float32), np.empty((*has_view.shape, 3), np.float32)
+
+        def draw(place: int) -> None:
+            generator, own = step.generator(filled[place]), slice(place, None, self.width)
+            time[own] = draw_times(generator, self._unroll)
+            for noise in buffers.noise:
+                noise.numpy()[own] = generator.standard_normal((self._unroll, *noise.shape[1:]), np.float32)
+            colours[own] = generator.uniform(-1, 1, colours[own].shape)
+
+        jobs: list[Job] = [partial(draw, place) for place in range(self.width)]
+        for chunk, (index, row) in enumerate(zip(sources, rows, strict=True)):
+            source = self._corpus.sources[index]
+            has_view[chunk, source.views] = True
+            jobs.append(partial(_read_images, source, row, buffers.images.numpy()[chunk]))
+
+        state, tensor = chunks(step.state), torch.from_numpy
+        batch = Batch(
+            images=buffers.images.movedim(-1, 2),
+            words=tensor(chunks(step.words)),
+            present=Presence(tensor(has_view), tensor(chunks(step.has_word))),
+            state=tensor(spec.pack_state(state)),
+            actions=tensor(spec.pack_actions(chunks(step.actions), state)),
+            used=tensor(spec.action.used(spec.architecture.backbone.action_width)),
+            fresh=tensor(chunks(step.deal.fresh)),
+            weight=tensor(real).float(),
+            time=tensor(time),
+            noise=buffers.noise,
+            targets=self._targets(np.where(real & chunks(step.has_targets), sources, -1), rows, buffers, jobs),
+        )
+        return batch, tensor(colours), jobs
+
+    def _targets(
+        self, sources: Int[np.ndarray, " chunk"], rows: Int[np.ndarray, " chunk"], buffers: _Buffers, jobs: list[Job]
+    ) -> list[Targets]:
+        """Adds its reads to `jobs`. `sources` is -1 for a chunk with no targets, which then costs nothing."""
+        groups, free = [], dict(buffers.features)
+        for source, members in self._groups(sources):
+            packings = {role: source.store.packings[need.teacher.name] for role, need in source.needs.items()}
+            packed = {}
+            for role, need in source.needs.items():
+                size = (self._group, 1 + len(need.key_frames), packings[role].row_bytes)
+                packed[role], free[role] = free[role][: math.prod(size)].view(size), free[role][math.prod(size) :]
+                out = packed[role].numpy()
+                out[len(members) :] = 0
+                for place, row in np.ndenumerate(source.target_rows(role, rows[members])):
+                    jobs.append(partial(source.store.read_packed, need.teacher.name, int(row), out[place]))
+            chunks = torch.from_numpy(np.pad(members, (0, self._group - len(members))))
+            weight = (torch.arange(self._group) < len(members)).float()
+            groups.append(Targets(chunks, weight, torch.tensor(source.views), packed, packings))
+        return groups
+
+    def _groups(self, sources: Int[np.ndarray, " chunk"]) -> Iterator[tuple[Source, Int[np.ndarray, " member"]]]:
+        if self._corpus.needs and (sources < 0).all():
+            # An empty group, so that every rank has a gradient for the heads to reduce.
+            yield self._corpus.sources[0], np.empty(0, np.int64)
+        for index, source in enumerate(self._corpus.sources):
+            own = np.flatnonzero(sources == index)
+            for first in range(0, len(own), self._group):
+                yield source, own[first : first + self._group]
+
+
+def _read_images(source: Source, row: int, out: UInt8[np.ndarray, "view y x 3"]) -> None:
+    own = np.empty_like(out[: len(source.views)])
+    source.store.read_images(row, own)
+    out.fill(0)  # A missing view is masked, but what an earlier batch left there must not differ after a resume.
+    out[source.views] = own

@@ -1,0 +1,105 @@
+"""The normalisation of states and actions, from the training episodes' usable frames in the index."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from evoscene_schemas.errors import EvoSceneError
+from evoscene_trainer.config import Data, Normalisation
+from evoscene_trainer.data.choices import Signals
+from evoscene_trainer.data.corpus import Corpus, Source
+from evoscene_trainer.policy.vectors import LIMIT, Vector, places
+
+EPSILON = 1e-6  # LingBot-VLA's.
+RELATIVE_SAMPLE = 2_000_000  # Values per dimension from which the quantiles of relative actions are taken.
+Column = Float[np.ndarray, " value"]
+
+
+def fit(values: Column, extremes: tuple[float, float], method: Normalisation) -> tuple[float, float]:
+    """One dimension's centre and spread. Upstream's formulas, widened only as far as keeps `extremes` within LIMIT.
+
+    A gripper that closes in under 1% of the frames has equal quantiles, and would otherwise normalise to a million.
+    """
+    lowest, highest = extremes
+    if highest - lowest <= EPSILON * max(1, abs(highest)):
+        return (lowest + highest) / 2, 0.0
+    if method == "meanstd":
+        centre, spread = values.mean(dtype=np.float64), values.std(dtype=np.float64) + EPSILON
+    else:
+        low, high = np.quantile(values, [0.01, 0.99]).tolist() if method == "bounds_99" else extremes
+        spread = (high - low + EPSILON) / 2
+        centre = low + spread
+    return float(centre), float(max(spread, (highest - centre) / LIMIT, (centre - lowest) / LIMIT))
+
+
+def pair_with_state(corpus: Corpus, relative: bool) -> tuple[int | None, ...]:
+    """Relative actions are joint positions less the state's, in order. Grippers and velocities stay absolute."""
+    state, action = (
+        [index for index, dimension in enumerate(signals.dimensions) if dimension.kind == "position"]
+        for signals in (corpus.state, corpus.action)
+    )
+    if relative and len(state) != len(action):
+        raise EvoSceneError(
+            f"Relative actions need one state position for each action position, but the state has {len(state)} and "
+            f"the action {len(action)}. Choose matching signals with --set data.state=KEY,KEY and data.action=KEY,KEY."
+        )
+    pairs = dict(zip(action, state, strict=True)) if relative else {}
+    return tuple(pairs.get(index) for index in range(len(corpus.action.dimensions)))
+
+
+def fit_vectors(corpus: Corpus, data: Data, relative_to: Sequence[int | None]) -> tuple[Vector, Vector]:
+    """The state's and the action's."""
+    starts = [np.flatnonzero(rows.usable) for rows in corpus.starts(held_out=False)]
+    parts = list(zip(corpus.sources, starts, strict=True))
+
+    def states() -> Iterator[tuple[Column, tuple[float, float]]]:
+        for dimension in range(len(corpus.state.dimensions)):
+            values = np.concatenate([source.state[rows, dimension] for source, rows in parts])
+            yield values, (float(values.min()), float(values.max()))
+
+    def actions() -> Iterator[tuple[Column, tuple[float, float]]]:
+        thinning = 1 + sum(map(len, starts)) * corpus.timing.horizon // RELATIVE_SAMPLE
+        samples = [source.actions(rows[::thinning]) for source, rows in parts] if data.relative_actions else []
+        reached = [_reached(source, rows) for source, rows in parts]
+        for dimension, origin in enumerate(relative_to):
+            if origin is None:
+                found = [s.action[rows, dimension] for s, rows in zip(corpus.sources, reached, strict=True)]
+                values = np.concatenate(found)
+                # A velocity is zero past an episode's end.
+                bounds = [values.min(), values.max(), *[0] * corpus.sources[0].is_velocity[dimension]]
+            else:
+                origins = [source.state[rows[::thinning], origin, None] for source, rows in parts]
+                values = (
+                    np.concatenate([sample[..., dimension] for sample in samples]) - np.concatenate(origins)
+                ).ravel()
+                bounds = [
+                    bound for source, rows in parts for bound in _relative_extremes(source, rows, dimension, origin)
+                ]
+            yield values, (float(min(bounds)), float(max(bounds)))
+
+    def vector(signals: Signals, columns: Iterator[tuple[Column, tuple[float, float]]]) -> Vector:
+        centre, spread = zip(*(fit(*column, data.normalisation) for column in columns), strict=True)
+        where = places(signals.dimensions, data.layout)
+        return Vector(signals=signals.keys, dimensions=signals.dimensions, centre=centre, spread=spread, places=where)
+
+    return vector(corpus.state, states()), vector(corpus.action, actions())
+
+
+def _reached(source: Source, starts: Int[np.ndarray, " start"]) -> Int[np.ndarray, " row"]:
+    """The rows whose action is in some chunk."""
+    end_of_latest = np.full(len(source.last), -1)
+    end_of_latest[starts] = np.minimum(starts + source.horizon - 1, source.last[starts])
+    return np.flatnonzero(np.maximum.accumulate(end_of_latest) >= np.arange(len(source.last)))
+
+
+def _relative_extremes(source: Source, starts: Int[np.ndarray, " start"], dimension: int, origin: int) -> list[float]:
+    """Exact, since a sample could miss the one time that a joint moves. Each pass doubles the steps covered."""
+    low = high = np.ascontiguousarray(source.action[:, dimension])
+    rows, covered = np.arange(len(low), dtype=np.int32), 1
+    while covered < source.horizon:
+        jump = min(covered, source.horizon - covered)
+        ahead = np.minimum(rows + jump, source.last)
+        low, high, covered = np.minimum(low, low[ahead]), np.maximum(high, high[ahead]), covered + jump
+    now = source.state[starts, origin]
+    return [(low[starts] - now).min(), (high[starts] - now).max()]

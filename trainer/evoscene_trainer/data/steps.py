@@ -1,0 +1,85 @@
+"""A step's global batch, as far as it is known without reading a shard. It is the same on every rank."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+from tokenizers import Tokenizer
+
+from evoscene_trainer.config import Config
+from evoscene_trainer.data.corpus import Corpus
+from evoscene_trainer.data.lanes import Deal, Lanes, Position
+from evoscene_trainer.objective.batch import TERMS
+from evoscene_trainer.policy.prompt import encode_prompts
+
+# Keep the random streams of one seed apart.
+WORDING, NOISE = 1, 2
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int  # From 1.
+    seed: int
+    deal: Deal
+    has_targets: Bool[np.ndarray, "unroll lane"]
+    words: Int[np.ndarray, "unroll lane word"]
+    has_word: Bool[np.ndarray, "unroll lane word"]
+    state: Float[np.ndarray, "unroll lane state"]  # In the robot's units, like the actions.
+    actions: Float[np.ndarray, "unroll lane horizon action"]
+    counts: Int[np.ndarray, " term"]  # What each loss is a mean over; 0 where the step has no such target.
+
+    def generator(self, lane: int) -> np.random.Generator:
+        return np.random.default_rng([self.seed, self.number, lane, NOISE])
+
+
+def plan_steps(
+    corpus: Corpus,
+    config: Config,
+    tokenizer: Tokenizer,
+    *,
+    held_out: bool = False,
+    done: int = 0,
+    position: Position | None = None,
+) -> Iterator[Step]:
+    """Endless. Held-out steps ignore the run's seed, so that every validation of every run sees the same ones."""
+    seed = 0 if held_out else config.seed
+    lanes = Lanes(
+        corpus.starts(held_out),
+        spacing=corpus.timing.spacing,
+        lanes=config.batch.lanes,
+        unroll=config.batch.unroll,
+        seed=seed,
+        weights=config.data.weights,
+        position=position,
+    )
+    return (_describe(corpus, config, tokenizer, lanes.deal(), seed, number) for number in itertools.count(done + 1))
+
+
+def _describe(corpus: Corpus, config: Config, tokenizer: Tokenizer, deal: Deal, seed: int, number: int) -> Step:
+    grid = deal.row.shape
+    has_targets = np.empty(grid, bool)
+    state = np.empty((*grid, len(corpus.state.dimensions)), np.float32)
+    actions = np.empty((*grid, corpus.timing.horizon, len(corpus.action.dimensions)), np.float32)
+    views = 0
+    for index, source in enumerate(corpus.sources):
+        own = deal.source == index
+        rows = deal.row[own]
+        has_targets[own], state[own], actions[own] = source.has_targets(rows), source.state[rows], source.actions(rows)
+        views += int(has_targets[own].sum()) * len(source.views)
+
+    draws = np.random.default_rng([seed, number, 0, WORDING]).random(deal.row.size)
+    chunks = zip(deal.source.flat, deal.row.flat, draws, strict=True)
+    prompts = encode_prompts(tokenizer, [corpus.sources[index].instruction(row, draw) for index, row, draw in chunks])
+    words, has_word = (array.reshape(*grid, -1) for array in prompts)
+
+    counts = {
+        "act_fm": deal.row.size,
+        "geo": views,
+        "rep": views,
+        "pred": views * len(corpus.timing.key_frames),
+        "scene_fm": deal.row.size if config.model.slots else 0,
+    }
+    active = np.array([counts[term] if getattr(config.loss, term) else 0 for term in TERMS])
+    return Step(number, seed, deal, has_targets, words, has_word, state, actions, active)

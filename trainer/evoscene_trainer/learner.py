@@ -1,0 +1,99 @@
+"""All that training changes, the weights, the optimiser and each lane's prior, and the step that changes it."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from evoscene_trainer.assembly import build, local_rows, named_weights
+from evoscene_trainer.checkpoint import Rows
+from evoscene_trainer.data.loader import Loader, MicroBatch
+from evoscene_trainer.data.steps import Step
+from evoscene_trainer.objective.batch import TERMS
+from evoscene_trainer.optimizer import AdamW
+from evoscene_trainer.ranks import Ranks
+from evoscene_trainer.run import RunRecord
+
+
+class Report(NamedTuple):
+    """Of the global batch. The tensors are still on the device."""
+
+    step: Step
+    errors: Float[Tensor, "term unroll lane"]
+    gradient_norm: Float[Tensor, ""]
+    waited: float  # Seconds, for data.
+
+
+class Validation(NamedTuple):
+    sums: Float[np.ndarray, " term"]
+    counts: Float[np.ndarray, " term"]
+    action_error: Float[np.ndarray, " action"]  # Mean absolute, in the robot's units.
+
+
+class Learner:
+    def __init__(self, record: RunRecord, loader: Loader, ranks: Ranks, done: int) -> None:
+        self._config, self._spec, self._loader, self._ranks = record.config, record.policy, loader, ranks
+        self.model = build(record, ranks)
+        self._weights = named_weights(self.model)
+        self.optimizer = AdamW(self._weights, record.config.optimizer, ranks, done)
+        self._priors = self._no_priors()
+        self._loss_weights = np.array([getattr(record.config.loss, term) for term in TERMS])
+
+    def state(self) -> dict[str, Rows]:
+        """What a checkpoint holds, as views that can also be filled from one."""
+        lanes = self._loader.lanes
+        priors = Rows(self._priors.flatten(0, 1)[: len(lanes)], lanes.start)
+        return {**local_rows(self._weights, self._ranks), **self.optimizer.moments, "priors": priors}
+
+    def step(self, batches: Iterator[MicroBatch], rate: float) -> Report:
+        """Never waits for the device."""
+        ranks, sizes, waited = self._ranks, self._config.batch, 0.0
+        errors = torch.zeros(len(TERMS), sizes.unroll, sizes.lanes, device=ranks.device)
+        for prior in self._priors:
+            asked = time.perf_counter()
+            step, lanes, batch = next(batches)
+            waited += time.perf_counter() - asked
+            with self._precision():
+                outcome = self.model(batch, prior.clone())
+            # FSDP averages over the ranks, and the counts are already those of the global batch.
+            scales = self._loss_weights * (step.counts > 0) / step.counts.clip(min=1) * ranks.count
+            (outcome.errors.sum(dim=1) @ torch.tensor(scales).float().to(ranks.device, non_blocking=True)).backward()
+            prior.copy_(outcome.carried)
+            by_lane = outcome.errors.detach().unflatten(1, (sizes.unroll, -1))
+            errors[:, :, lanes.start : lanes.start + len(lanes)] = by_lane[:, :, : len(lanes)]
+        errors = ranks.sum(errors)
+        return Report(step, errors, self.optimizer.step(rate, errors.isfinite().all()), waited)
+
+    @torch.no_grad()
+    def validate(self, steps: Iterator[Step]) -> Validation:
+        """The losses as in training, and the error of actions sampled as on the robot, on the sampler's own prior."""
+        config, passes, executed = self._config, self._loader.passes, self._spec.architecture.spacing
+        taught, sampled = self._no_priors(), self._no_priors()
+        sums, counts = np.zeros((2, len(TERMS)))
+        distance = np.zeros(len(self._spec.action.dimensions))
+        with closing(self._loader.stream(islice(steps, config.validation.batches))) as batches:
+            for number, (step, lanes, batch) in enumerate(batches):
+                part = number % passes
+                with self._precision():
+                    errors, taught[part] = self.model(batch, taught[part])
+                    packed, sampled[part] = self.model.replay(batch, sampled[part])
+                packed = packed.unflatten(0, (config.batch.unroll, -1))[:, : len(lanes)].cpu().numpy()
+                actions = self._spec.unpack_actions(packed, step.state[:, lanes])
+                distance += np.abs(actions - step.actions[:, lanes])[:, :, :executed].sum(axis=(0, 1, 2))
+                sums += errors.sum(dim=1).cpu().numpy()
+                counts += step.counts if part == 0 else 0
+        totals = self._ranks.sum(torch.tensor([*sums, *distance], device=self._ranks.device)).cpu().numpy()
+        return Validation(totals[: len(TERMS)], counts, totals[len(TERMS) :] / (counts[0] * executed))
+
+    def _no_priors(self) -> Float[Tensor, "micro_batch lane slot width"]:
+        shape, loader = self._spec.architecture, self._loader
+        return torch.zeros(loader.passes, loader.width, shape.slots, shape.backbone.width, device=self._ranks.device)
+
+    def _precision(self) -> torch.autocast:
+        return torch.autocast(self._ranks.device.type, torch.bfloat16, self._config.runtime.precision == "bf16")

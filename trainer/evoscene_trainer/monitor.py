@@ -1,0 +1,121 @@
+"""What a person watching a run sees: a progress bar, metrics.jsonl and TensorBoard."""
+
+import json
+import resource
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from tqdm import tqdm
+
+from evoscene_trainer.flops import FlopCounter, peak_flops
+from evoscene_trainer.learner import Report, Validation
+from evoscene_trainer.objective.batch import TERMS
+from evoscene_trainer.ranks import Ranks
+from evoscene_trainer.run import RunFolder, RunRecord
+from evoscene_trainer.sealed import write_whole
+
+LOGGED_GAP_SECONDS = 60  # Between two drawings of the bar, when it goes to a file.
+
+
+class Monitor:
+    """Adds up the steps since the last line, so that a line is a mean over all of them."""
+
+    def __init__(self, record: RunRecord, flops: FlopCounter, ranks: Ranks, epoch_chunks: int) -> None:
+        self._config, self._spec, self._flops, self._ranks = record.config, record.policy, flops, ranks
+        self._epoch_chunks = epoch_chunks
+        self._peak = peak_flops(ranks.device, record.config.runtime.peak_tflops)
+        self.restart()
+
+    def restart(self) -> None:
+        self._sums, self._counts = np.zeros((2, len(TERMS)))
+        self._steps, self._waited, self._work, self._since = 0, 0.0, 0.0, time.perf_counter()
+
+    def add(self, report: Report) -> None:
+        self._sums += report.errors.sum(dim=(1, 2)).numpy()
+        self._counts += report.step.counts
+        self._steps += 1
+        self._waited += report.waited
+        self._work += self._config.batch.chunks * self._flops.per_chunk(report.step.words.shape[-1])
+
+    def line(self, report: Report, rate: float) -> dict[str, Any]:
+        """Every rank must call this: waiting and memory are those of the worst one."""
+        ranks, seconds, chunks = self._ranks, time.perf_counter() - self._since, self._config.batch.chunks
+        own = torch.zeros(ranks.count, 2)
+        own[ranks.rank] = torch.tensor([self._waited / seconds, _peak_memory(ranks.device) / 1e9])
+        waiting, memory = ranks.sum(own.to(ranks.device)).amax(dim=0).tolist()
+        return {
+            "step": report.step.number,
+            **self._losses("loss", self._sums, self._counts),
+            "grad_norm": report.gradient_norm.item(),
+            "learning_rate": rate,
+            "epoch": report.step.number * chunks / self._epoch_chunks,
+            "samples_per_second": self._steps * chunks / seconds,
+            "flops_share": self._peak and self._work / seconds / (self._peak * ranks.count),
+            "data_wait_share": waiting,
+            "peak_memory_gb": memory,
+        }
+
+    def validation_line(self, result: Validation) -> dict[str, Any]:
+        names = [f"{index}_{dimension.name}" for index, dimension in enumerate(self._spec.action.dimensions)]
+        return {
+            **self._losses("val/loss", result.sums, result.counts),
+            "val/action_error": float(result.action_error.mean()),
+            **{f"val/action_error/{name}": e for name, e in zip(names, result.action_error.tolist(), strict=True)},
+        }
+
+    def _losses(
+        self, name: str, sums: Float[np.ndarray, " term"], counts: Float[np.ndarray, " term"]
+    ) -> dict[str, float | None]:
+        means = {term: float(s / count) if count else None for term, s, count in zip(TERMS, sums, counts, strict=True)}
+        total = sum(getattr(self._config.loss, term) * (mean or 0) for term, mean in means.items())
+        return {name: total, **{f"{name}/{term}": mean for term, mean in means.items()}}
+
+
+class Log:
+    """Written by the leading rank alone."""
+
+    def __init__(self, folder: RunFolder, done: int, steps: int, stack: ExitStack) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        write_whole(folder.metrics, "".join(_lines_up_to(folder, done)))
+        self._file = stack.enter_context(folder.metrics.open("a", encoding="utf-8", buffering=1))
+        self._board = stack.enter_context(SummaryWriter(str(folder.tensorboard), purge_step=done + 1))
+        self._bar = stack.enter_context(tqdm(total=steps, initial=done, unit="step", dynamic_ncols=True))
+        if not self._bar.fp.isatty():
+            self._bar.mininterval = self._bar.maxinterval = LOGGED_GAP_SECONDS
+
+    def write(self, line: dict[str, Any]) -> None:
+        self._file.write(json.dumps(line) + "\n")
+        for name, value in line.items():
+            if name != "step" and value is not None:
+                self._board.add_scalar(name, value, line["step"])
+        self._bar.set_postfix(loss=f"{line['loss']:.4f}", refresh=False)
+        self._bar.update(line["step"] - self._bar.n)
+
+
+@contextmanager
+def open_log(folder: RunFolder, done: int, steps: int, ranks: Ranks) -> Iterator[Log | None]:
+    with ExitStack() as stack:
+        yield Log(folder, done, steps, stack) if ranks.leads else None
+
+
+def _lines_up_to(folder: RunFolder, step: int) -> Iterator[str]:
+    """Steps after the checkpoint will be done again, and a kill may have cut the last line."""
+    lines = folder.metrics.read_text(encoding="utf-8", errors="replace").splitlines() if folder.metrics.exists() else []
+    for line in lines:
+        try:
+            if json.loads(line)["step"] <= step:
+                yield line + "\n"
+        except ValueError:
+            continue
+
+
+def _peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

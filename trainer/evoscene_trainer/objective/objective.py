@@ -1,0 +1,135 @@
+"""The five losses of one micro-batch, with the recurrence unrolled along its lanes."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from evoscene_schemas.codec import decode
+from evoscene_schemas.teacher import Role, TeacherCard
+from evoscene_trainer.config import Config
+from evoscene_trainer.objective.batch import TERMS, Batch, Targets
+from evoscene_trainer.objective.heads import DepthHead, SceneDecoder
+from evoscene_trainer.objective.predictor import ScenePredictor
+from evoscene_trainer.policy.architecture import Architecture
+from evoscene_trainer.policy.expert import Flow
+from evoscene_trainer.policy.network import PolicyNetwork, Prefix, Scene
+
+TIME_FLOOR = 0.1  # Bounds the scene loss's weight of 1 / time².
+
+
+class Outcome(NamedTuple):
+    # A mean over elements, summed over the chunk's views and key frames. The caller knows how many of those the
+    # global batch has, and divides.
+    errors: Float[Tensor, "term chunk"]
+    carried: Scene  # Each lane's next prior, detached.
+
+
+class Objective(nn.Module):
+    def __init__(self, shape: Architecture, config: Config, teachers: Mapping[Role, TeacherCard]) -> None:
+        super().__init__()
+        heads = config.heads
+        self.shape, self.roles = shape, tuple(teachers)
+        self.action_error: Callable[..., Tensor] = F.l1_loss if config.loss.action_error == "l1" else F.mse_loss
+        self.policy = PolicyNetwork(shape)
+        if shape.slots:
+            self.predictor = ScenePredictor(shape, heads.predictor_layers)
+        if "3d" in teachers:
+            sizes = heads.decoder_width, heads.decoder_heads, heads.decoder_layers
+            self.decoder = SceneDecoder(shape, teachers["3d"], *sizes)
+        if "depth" in teachers:
+            self.depth_head = DepthHead(shape, teachers["depth"], heads.depth_heads, heads.depth_head_size)
+
+    def forward(self, batch: Batch, carried: Scene) -> Outcome:
+        prefix = self.policy.observe(batch.images, batch.words, batch.present)
+        predictions, latents = [], []
+        for at, observed in self._unroll(prefix, lanes=len(carried)):
+            state, actions, time = batch.state[at], batch.actions[at], batch.time[at]
+            scene, context = self.policy.correct(observed, carried, batch.fresh[at])
+            future = self.predictor(state, scene, actions) if self.shape.slots else batch.noise.scene[at]
+            noisy = Flow(
+                torch.lerp(actions, batch.noise.actions[at], time[:, None, None]),
+                torch.lerp(future.detach(), batch.noise.scene[at], time[:, None, None, None]),
+            )
+            predicted = self.policy.expert(context, state, noisy, time)
+            if self.shape.recurrent:
+                # Straight-through. The value is the expert's, as it will be on the robot. The gradient goes to the
+                # predictor, which thereby learns to keep what later chunks need.
+                carried = self.policy.next_prior(predicted.scene.detach() + (future - future.detach()))
+            predictions.append(predicted)
+            latents.append(torch.cat([scene[:, None], future], dim=1))
+        velocity, clean_scene = (torch.cat(parts) for parts in zip(*predictions, strict=True))
+        scenes = torch.cat(latents)
+
+        errors = self._anchor_errors(batch, prefix, scenes)
+        action_errors = self.action_error(velocity, batch.noise.actions - batch.actions, reduction="none")
+        errors["act_fm"] = (action_errors.mean(dim=1) * batch.used).sum(dim=1) / batch.used.sum()
+        if self.shape.slots:
+            distance = (clean_scene - scenes[:, 1:].detach()).square().mean(dim=(1, 2, 3))
+            errors["scene_fm"] = distance / batch.time.clamp(min=TIME_FLOOR).square()
+        return Outcome(torch.stack([errors[term] for term in TERMS]) * batch.weight, carried.detach())
+
+    def replay(self, batch: Batch, carried: Scene) -> tuple[Float[Tensor, "chunk horizon action"], Scene]:
+        """Samples each chunk's actions as the robot would, with no sight of the true ones."""
+        prefix = self.policy.observe(batch.images, batch.words, batch.present)
+        actions = []
+        for at, observed in self._unroll(prefix, lanes=len(carried)):
+            _, context = self.policy.correct(observed, carried, batch.fresh[at])
+            noise = Flow(batch.noise.actions[at], batch.noise.scene[at])
+            clean = self.policy.sample(context, batch.state[at], noise, batch.used)
+            carried = self.policy.next_prior(clean.scene) if self.shape.recurrent else carried
+            actions.append(clean.actions)
+        return torch.cat(actions), carried
+
+    def scene_errors(
+        self, scenes: Float[Tensor, "member frame slot width"], targets: Targets
+    ) -> Float[Tensor, "member frame"]:
+        """`rep` for the first frame and `pred` for the others, all through the one decoder."""
+        predicted = self.decoder(scenes.flatten(0, 1), targets.views).unflatten(0, scenes.shape[:2])
+        distance = (predicted - decode(targets.packed["3d"], targets.packings["3d"])).abs()
+        return distance.mean(dim=(3, 4)).sum(dim=2)
+
+    def depth_errors(
+        self,
+        images: Float[Tensor, "member view token width"],
+        has_view: Bool[Tensor, "member view"],
+        scene: Scene,
+        targets: Targets,
+    ) -> Float[Tensor, " member"]:
+        predicted = self.depth_head(self.policy.slots.bank, images, has_view, scene, targets.views)
+        features = decode(targets.packed["depth"][:, 0], targets.packings["depth"])
+        return F.smooth_l1_loss(predicted, features, reduction="none").mean(dim=(2, 3)).sum(dim=1)
+
+    def _anchor_errors(
+        self, batch: Batch, prefix: Prefix, scenes: Float[Tensor, "chunk frame slot width"]
+    ) -> dict[str, Float[Tensor, " chunk"]]:
+        """Group by group, and again in the backward pass, so that only one group's features are ever in fp32."""
+        errors = dict.fromkeys(TERMS, torch.zeros_like(batch.time))
+        views, tokens = self.shape.views, self.shape.tokens_per_view
+        images = prefix.hidden[:, : views * tokens].unflatten(1, (views, tokens))
+        for targets in batch.targets:
+            found, latents = {}, scenes.index_select(0, targets.chunks)
+            if "3d" in self.roles:
+                frames = targets.packed["3d"].shape[1]
+                by_frame = recomputed(self.scene_errors, latents[:, :frames], targets)
+                found |= {"rep": by_frame[:, 0], "pred": by_frame[:, 1:].sum(dim=1)}
+            if "depth" in self.roles:
+                seen = (tensor.index_select(0, targets.chunks) for tensor in (images, batch.present.views))
+                found["geo"] = recomputed(self.depth_errors, *seen, latents[:, 0], targets)
+            for term, values in found.items():
+                errors[term] = errors[term].index_add(0, targets.chunks, values * targets.weight)
+        return errors
+
+    @staticmethod
+    def _unroll(prefix: Prefix, lanes: int) -> Iterator[tuple[slice, Prefix]]:
+        for step, observed in enumerate(prefix.split(len(prefix.hidden) // lanes)):
+            yield slice(step * lanes, (step + 1) * lanes), observed
+
+
+def recomputed(function: Callable[..., Tensor], *arguments: object) -> Tensor:
+    """Keeps none of the call's activations. Nothing in the model is random, so no generator state is kept either."""
+    return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)

@@ -1,0 +1,91 @@
+"""Decides a new run: what the config leaves to the stores and to the pretrained weights."""
+
+import math
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from evoscene_schemas.errors import EvoSceneError
+from evoscene_trainer.config import Config
+from evoscene_trainer.data.corpus import Corpus
+from evoscene_trainer.data.statistics import fit_vectors, pair_with_state
+from evoscene_trainer.policy.architecture import TOKEN_PIXELS, Architecture
+from evoscene_trainer.policy.spec import PolicySpec
+from evoscene_trainer.pretrained import Pretrained, backbone_of
+from evoscene_trainer.run import RunRecord, tokenizer_checksum
+
+BANK_SIZE = 256  # With no depth teacher to follow: LingBot-Depth's, so that the ablations share one policy.
+FEWEST_STEPS, MOST_STEPS = 200, 20_000  # For a run that is sized by epochs.
+
+
+def plan_run(corpus: Corpus, config: Config, pretrained: Pretrained | None, tokenizer: Tokenizer) -> RunRecord:
+    model, timing = config.model, corpus.timing
+    if config.lora.rank and not pretrained:
+        raise EvoSceneError("LoRA would freeze a random VLM. Set init.weights, or lora.rank=0.")
+    if model.slots and model.recurrent and not config.loss.scene_fm:
+        raise EvoSceneError(
+            "Only scene_fm trains the scene that is carried. Give loss.scene_fm a weight, or set model.recurrent=false."
+        )
+    backbone = backbone_of(pretrained.shapes, config, pretrained.where) if pretrained else config.backbone
+    if (words := max(tokenizer.get_vocab().values()) + 1) > backbone.vocabulary:
+        raise EvoSceneError(
+            f"The tokenizer has {words} tokens and the model only {backbone.vocabulary}. Set init.tokenizer to the "
+            "model's own, or raise backbone.vocabulary."
+        )
+    relative_to = pair_with_state(corpus, config.data.relative_actions)
+    state, action = fit_vectors(corpus, config.data, relative_to)
+    teachers = {role: need.teacher for role, need in corpus.needs.items()}
+    architecture = Architecture(
+        backbone=backbone.replace(
+            state_width=max(backbone.state_width, max(state.places) + 1),
+            action_width=max(backbone.action_width, max(action.places) + 1),
+        ),
+        views=len(corpus.views),
+        image_size=model.image_size or TOKEN_PIXELS * math.ceil(corpus.image_size / TOKEN_PIXELS),
+        horizon=timing.horizon,
+        key_frames=timing.key_frames,
+        spacing=timing.spacing,
+        slots=model.slots,
+        bank_size=teachers["depth"].tokens if "depth" in teachers else BANK_SIZE,
+        recurrent=model.recurrent and model.slots > 0,
+        euler_steps=model.euler_steps,
+    )
+    spec = PolicySpec(
+        architecture=architecture,
+        robot=corpus.robot,
+        views=corpus.views,
+        camera_sets=tuple(dict.fromkeys(source.store.views for source in corpus.sources)),
+        image_size=corpus.image_size,
+        resize=corpus.resize,
+        layout=config.data.layout,
+        state=state,
+        action=action,
+        relative_to=relative_to,
+    )
+    pins = tuple(source.pin for source in corpus.sources)
+    return RunRecord(
+        config=config, policy=spec, teachers=teachers, stores=pins, tokenizer=tokenizer_checksum(tokenizer)
+    )
+
+
+def total_steps(config: Config, corpus: Corpus) -> int:
+    by_epochs = math.ceil(config.epochs * corpus.chunks(held_out=False) / config.batch.chunks)
+    return config.steps or int(np.clip(by_epochs, FEWEST_STEPS, MOST_STEPS))
+
+
+def describe(record: RunRecord, corpus: Corpus) -> list[str]:
+    """The choices that a user should check before spending a GPU on them."""
+    spec, shape = record.policy, record.policy.architecture
+    held_out = sum(len(pin.held_out) for pin in record.stores)
+    lines = [
+        f"Data: {corpus.chunks(held_out=False):,} chunks to train on; episodes held out for validation: {held_out}.",
+        f"Views: {', '.join(spec.views)}. State: {', '.join(spec.state.signals)} ({len(spec.state.dimensions)}). "
+        f"Action: {', '.join(spec.action.signals)} ({len(spec.action.dimensions)}).",
+        f"Chunks: horizon {shape.horizon}, spacing {shape.spacing}, key frames {shape.key_frames}.",
+    ]
+    for role, teacher in record.teachers.items():
+        relation = "is" if teacher.role == role else "stands in for"
+        lines.append(f"{teacher.name} {relation} the {role} teacher.")
+    if still := [d.name for d, spread in zip(spec.action.dimensions, spec.action.spread, strict=True) if not spread]:
+        lines.append(f"These actions never vary, and the policy will hold them as they are: {', '.join(still)}.")
+    return lines

@@ -1,0 +1,1 @@
+"""All that runs on the robot: preprocessing, the network and recurrent sampling."""

@@ -1,0 +1,73 @@
+"""The sizes of a policy network."""
+
+from typing import Self
+
+from pydantic import NonNegativeInt, PositiveInt, model_validator
+
+from evoscene_schemas.record import Record
+
+PATCH = 14  # Pixels along a side of a vision patch.
+MERGE = 2  # Patches along a side of an image token.
+TOKEN_PIXELS = PATCH * MERGE
+
+
+class Backbone(Record):
+    """Qwen2.5-VL and the action expert. The defaults are LingBot-VLA 4B's."""
+
+    vision_layers: PositiveInt = 32
+    vision_width: PositiveInt = 1280
+    vision_mlp: PositiveInt = 3420
+    vision_heads: PositiveInt = 16
+    vision_full_layers: tuple[NonNegativeInt, ...] = (7, 15, 23, 31)  # The others attend within windows.
+    vocabulary: PositiveInt = 151936
+    layers: PositiveInt = 36  # The expert has the language model's depth and heads, since it reads its keys.
+    width: PositiveInt = 2048
+    mlp: PositiveInt = 11008
+    heads: PositiveInt = 16
+    kv_heads: PositiveInt = 2
+    head_size: PositiveInt = 128
+    expert_width: PositiveInt = 768
+    expert_mlp: PositiveInt = 2752
+    state_width: PositiveInt = 75
+    action_width: PositiveInt = 75
+    prompt_gap: NonNegativeInt = 0  # Positions per view that the -depth weights expect before the prompt.
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        if self.vision_width % (4 * self.vision_heads):
+            raise ValueError(f"vision_width ({self.vision_width}) must be a multiple of 4 x vision_heads")
+        if self.heads % self.kv_heads:
+            raise ValueError(f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})")
+        if self.head_size % 2 or self.expert_width % 2:
+            raise ValueError("head_size and expert_width must be even")
+        if any(layer >= self.vision_layers for layer in self.vision_full_layers):
+            raise ValueError(f"vision_full_layers must all be below vision_layers ({self.vision_layers})")
+        return self
+
+
+class Architecture(Record):
+    """A backbone with its scene tokens, for one robot's cameras and chunks."""
+
+    backbone: Backbone
+    views: PositiveInt
+    image_size: PositiveInt  # What the vision tower sees: a multiple of TOKEN_PIXELS.
+    horizon: PositiveInt
+    key_frames: tuple[PositiveInt, ...]
+    spacing: PositiveInt  # Steps from one chunk to the next.
+    slots: NonNegativeInt  # Per group. With none, this is plain LingBot-VLA.
+    bank_size: PositiveInt
+    recurrent: bool  # Whether a chunk hands its scene to the next one.
+    euler_steps: PositiveInt = 10
+
+    @property
+    def tokens_per_view(self) -> int:
+        return (self.image_size // TOKEN_PIXELS) ** 2
+
+    @property
+    def scene_tokens(self) -> int:
+        return len(self.key_frames) * self.slots
+
+    @property
+    def flow_sizes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Of one chunk's actions and of its future scenes."""
+        return (self.horizon, self.backbone.action_width), (len(self.key_frames), self.slots, self.backbone.width)

@@ -1,0 +1,133 @@
+"""The transformer layer that the language model, the action expert and the Scene Predictor are all made of."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int
+from torch import Tensor, nn
+
+from evoscene_trainer.policy.architecture import Backbone
+
+EPSILON = 1e-6
+ROPE_THETA = 10_000.0  # LingBot-VLA was trained with this, and not with the 1e6 of Qwen's config.
+
+KeysValues = tuple[Float[Tensor, "batch kv_head token head_size"], Float[Tensor, "batch kv_head token head_size"]]
+
+
+class Pattern(NamedTuple):
+    """Where tokens are and what they see. Built once for a pass, and shared by all its layers."""
+
+    cos: Float[Tensor, "#batch 1 token 1 half_head"]
+    sin: Float[Tensor, "#batch 1 token 1 half_head"]
+    bias: Float[Tensor, "#batch 1 token_x_group key"]
+
+
+def attention_pattern(
+    positions: Int[Tensor, "#batch token"], sees: Bool[Tensor, "#batch token key"], sizes: Backbone, dtype: torch.dtype
+) -> Pattern:
+    channels = torch.arange(0, sizes.head_size, 2, device=positions.device)
+    angles = positions[:, None, :, None, None] * ROPE_THETA ** (-channels / sizes.head_size)
+    bias = torch.zeros_like(sees, dtype=dtype).masked_fill(~sees, -torch.inf)
+    return Pattern(angles.cos(), angles.sin(), bias.repeat_interleave(sizes.heads // sizes.kv_heads, dim=1)[:, None])
+
+
+def rotate(
+    x: Float[Tensor, "*shape head_size"], cos: Float[Tensor, "... half_head"], sin: Float[Tensor, "... half_head"]
+) -> Float[Tensor, "*shape head_size"]:
+    """RoPE in fp32. Channel j pairs with channel j + head_size / 2."""
+    low, high = x.float().chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+
+
+def unit_scale(x: Float[Tensor, "*shape width"]) -> Float[Tensor, "*shape width"]:
+    """LayerNorm without gain, which keeps scene latents at the scale of their noise."""
+    return F.layer_norm(x.float(), x.shape[-1:])
+
+
+def learned(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.randn(shape))
+
+
+class PreciseLinear(nn.Linear):
+    """Stays in fp32 under autocast: bf16 would round joint angles to two or three digits."""
+
+    def forward(self, x: Float[Tensor, "*shape inputs"]) -> Float[Tensor, "*shape outputs"]:
+        with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
+            return F.linear(x.float(), self.weight.float(), self.bias.float())
+
+
+class RMSNorm(nn.Module):
+    """With `timed`, the flow's time scales and shifts the result."""
+
+    def __init__(self, width: int, timed: bool = False) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+        if timed:
+            self.gamma = nn.Linear(width, width)
+            self.beta = nn.Linear(width, width)
+
+    def forward(
+        self, x: Float[Tensor, "*shape width"], time: Float[Tensor, "batch 1 width"] | None = None
+    ) -> Float[Tensor, "*shape width"]:
+        normed = F.rms_norm(x.float(), x.shape[-1:], self.weight.float(), EPSILON)
+        if time is not None:
+            normed = normed * (1 + self.gamma(time).float()) + self.beta(time)
+        return normed.to(x.dtype)
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, width: int, hidden: int, bias: bool = False) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(width, hidden, bias=bias)
+        self.up_proj = nn.Linear(width, hidden, bias=bias)
+        self.down_proj = nn.Linear(hidden, width, bias=bias)
+
+    def forward(self, x: Float[Tensor, "*shape width"]) -> Float[Tensor, "*shape width"]:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class GroupedAttention(nn.Module):
+    def __init__(self, width: int, sizes: Backbone) -> None:
+        super().__init__()
+        self.kv_heads, self.head_size = sizes.kv_heads, sizes.head_size
+        self.q_proj = nn.Linear(width, sizes.heads * sizes.head_size)
+        self.k_proj = nn.Linear(width, sizes.kv_heads * sizes.head_size)
+        self.v_proj = nn.Linear(width, sizes.kv_heads * sizes.head_size)
+        self.o_proj = nn.Linear(sizes.heads * sizes.head_size, width, bias=False)
+
+    def forward(
+        self, x: Float[Tensor, "batch token width"], pattern: Pattern, past: KeysValues | None
+    ) -> tuple[Float[Tensor, "batch token width"], KeysValues]:
+        # The query heads that share a key head become extra query rows. Every fused kernel takes that form together
+        # with a mask, and keys and values are never copied per head.
+        q, k, v = (
+            projection(x).unflatten(-1, (self.kv_heads, -1, self.head_size)).transpose(1, 2)
+            for projection in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        q, k, v = (part.flatten(2, 3) for part in (rotate(q, *pattern[:2]), rotate(k, *pattern[:2]), v))
+        keys, values = (k, v) if past is None else (torch.cat([past[0], k], dim=2), torch.cat([past[1], v], dim=2))
+        mixed = F.scaled_dot_product_attention(q, keys, values, pattern.bias)
+        return self.o_proj(mixed.unflatten(2, (x.shape[1], -1)).transpose(1, 2).flatten(2)), (k, v)
+
+
+class Layer(nn.Module):
+    """A Qwen2 layer whose tokens may also read the keys and values of an earlier pass. Returns its own with them."""
+
+    def __init__(self, width: int, mlp: int, sizes: Backbone, timed: bool = False) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(width, timed)
+        self.self_attn = GroupedAttention(width, sizes)
+        self.post_attention_layernorm = RMSNorm(width, timed)
+        self.mlp = SwiGLU(width, mlp)
+
+    def forward(
+        self,
+        x: Float[Tensor, "batch token width"],
+        pattern: Pattern,
+        past: KeysValues | None = None,
+        time: Float[Tensor, "batch 1 width"] | None = None,
+    ) -> tuple[Float[Tensor, "batch token width"], KeysValues]:
+        attended, own = self.self_attn(self.input_layernorm(x, time), pattern, past)
+        x = x + attended
+        return x + self.mlp(self.post_attention_layernorm(x, time)), own

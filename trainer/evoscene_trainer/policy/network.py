@@ -1,0 +1,122 @@
+"""The policy network, in the three stages that a chunk goes through.
+
+observe   images, observation slots and language: most of the work, and independent of the prior
+correct   the prior slots read the observation slots and become the scene
+sample    the expert denoises actions and future scenes together; one of those scenes is the next prior
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int, Shaped
+from torch import Tensor, nn
+
+from evoscene_trainer.policy.architecture import Architecture
+from evoscene_trainer.policy.expert import Context, Expert, Flow
+from evoscene_trainer.policy.layers import KeysValues, Layer, RMSNorm, attention_pattern, learned, unit_scale
+from evoscene_trainer.policy.masks import Presence, prefix_visibility, prior_visibility, suffix_visibility
+from evoscene_trainer.policy.vision import VisionTower
+
+Scene = Float[Tensor, "batch slot width"]
+
+
+class Prefix(NamedTuple):
+    hidden: Float[Tensor, "batch token width"]  # [images, observation slots, language], after the final norm.
+    cache: list[KeysValues]
+    present: Presence
+
+    def split(self, parts: int) -> list["Prefix"]:
+        """Equal parts of the batch."""
+        hidden, views, words = (tensor.chunk(parts) for tensor in (self.hidden, *self.present))
+        layers = [(keys.chunk(parts), values.chunk(parts)) for keys, values in self.cache]
+        return [
+            Prefix(hidden[i], [(keys[i], values[i]) for keys, values in layers], Presence(views[i], words[i]))
+            for i in range(parts)
+        ]
+
+
+class Slots(nn.Module):
+    """The learned inputs of the scene prefix."""
+
+    pooling: Tensor
+
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self.bank = learned(shape.bank_size, shape.backbone.width)
+        self.first_prior = learned(shape.slots, shape.backbone.width)
+        self.prior_embedding = learned(shape.slots, shape.backbone.width)
+        pooling = F.adaptive_avg_pool1d(torch.eye(shape.bank_size, device="cpu"), shape.slots).T
+        self.register_buffer("pooling", pooling.contiguous(), persistent=False)
+
+    def observation(self) -> Float[Tensor, "slot width"]:
+        """Each slot is the mean of a run of the bank's rows."""
+        return self.pooling @ self.bank.float()
+
+    def prior(self, carried: Scene, fresh: Bool[Tensor, " batch"]) -> Scene:
+        return torch.where(fresh[:, None, None], self.first_prior, carried) + self.prior_embedding
+
+
+class PolicyNetwork(nn.Module):
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        sizes = shape.backbone
+        self.shape = shape
+        self.vision = VisionTower(sizes, shape.image_size)
+        self.embed_tokens = nn.Embedding(sizes.vocabulary, sizes.width)
+        self.layers = nn.ModuleList(Layer(sizes.width, sizes.mlp, sizes) for _ in range(sizes.layers))
+        self.norm = RMSNorm(sizes.width)
+        self.expert = Expert(shape)
+        if shape.slots:
+            self.slots = Slots(shape)
+
+    def observe(
+        self, images: Shaped[Tensor, "batch view 3 y x"], words: Int[Tensor, "batch word"], present: Presence
+    ) -> Prefix:
+        seen = self.vision(images.flatten(0, 1)).unflatten(0, images.shape[:2]).flatten(1, 2)
+        tokens = [seen, self.embed_tokens(words).to(seen.dtype)]
+        if self.shape.slots:
+            tokens.insert(1, self.slots.observation().to(seen.dtype).repeat(len(seen), self.shape.views, 1))
+        x = torch.cat(tokens, dim=1)
+        pattern = attention_pattern(*prefix_visibility(self.shape, present), self.shape.backbone, x.dtype)
+        cache = []
+        for layer in self.layers:
+            x, own = layer(x, pattern)
+            cache.append(own)
+        return Prefix(self.norm(x), cache, present)
+
+    def correct(self, prefix: Prefix, carried: Scene, fresh: Bool[Tensor, " batch"]) -> tuple[Scene, Context]:
+        """The scene now, and what the expert reads. Where `fresh`, the learned prior replaces the carried one."""
+        shape, dtype = self.shape, prefix.hidden.dtype
+        suffix = attention_pattern(*suffix_visibility(shape, prefix.present), shape.backbone, dtype)
+        if not shape.slots:
+            return carried, Context(prefix.cache, suffix)
+        x = self.slots.prior(carried, fresh if shape.recurrent else torch.ones_like(fresh)).to(dtype)
+        pattern = attention_pattern(*prior_visibility(shape, prefix.present), shape.backbone, dtype)
+        start = shape.views * shape.tokens_per_view
+        observed = slice(start, start + shape.views * shape.slots)
+        cache = []
+        for layer, (keys, values) in zip(self.layers, prefix.cache, strict=True):
+            # `forward` skips the module's hooks. Under FSDP, `observe` has gathered this layer, and its hooks would
+            # free it and reduce its gradients again for every chunk.
+            x, own = layer.forward(x, pattern, (keys[:, :, observed], values[:, :, observed]))
+            cache.append((torch.cat([keys, own[0]], dim=2), torch.cat([values, own[1]], dim=2)))
+        return unit_scale(self.norm(x)), Context(cache, suffix)
+
+    def sample(
+        self, context: Context, state: Float[Tensor, "batch state"], noise: Flow, used: Bool[Tensor, " action"]
+    ) -> Flow:
+        """Euler steps from noise at time 1 to clean actions and scenes at time 0."""
+        steps = self.shape.euler_steps
+        actions, scene = noise
+        for remaining in range(steps, 0, -1):
+            time = state.new_full((len(state),), remaining / steps)
+            velocity, clean_scene = self.expert(context, state, Flow(actions, scene), time)
+            # No loss trains the velocity of padding dimensions. They follow the path that they have in training.
+            actions = actions - torch.where(used, velocity, noise.actions) / steps
+            scene = scene - (scene - clean_scene) / remaining
+        return Flow(actions, scene)
+
+    def next_prior(self, scenes: Float[Tensor, "batch key_frame slot width"]) -> Scene:
+        """The scene at the moment when the next chunk starts."""
+        return scenes[:, self.shape.key_frames.index(self.shape.spacing)]

@@ -1,0 +1,57 @@
+"""Between the robot's states and actions and the network's normalised, padded vectors."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from evoscene_schemas.record import Record
+from evoscene_schemas.robot import Dimension
+
+Layout = Literal["flat", "grouped"]
+ARM_PLACES, GRIPPER_PLACES = 14, 2
+LIMIT = 5.0  # No normalised value of the training data lies further from zero.
+
+
+def places(dimensions: Sequence[Dimension], layout: Layout) -> tuple[int, ...]:
+    """Where each dimension goes. Grouped: the arms from 0, two grippers at 14 and 15, and all else after those."""
+    if layout == "flat":
+        return tuple(range(len(dimensions)))
+    reserved = ARM_PLACES + GRIPPER_PLACES
+    free = {"position": iter(range(ARM_PLACES)), "gripper": iter(range(ARM_PLACES, reserved)), "velocity": iter(())}
+    rest = iter(range(reserved, reserved + len(dimensions)))
+    found = (next(free[dimension.kind], None) for dimension in dimensions)
+    return tuple(next(rest) if place is None else place for place in found)
+
+
+class Vector(Record):
+    """A state or an action, normalised as (x - centre) / spread.
+
+    A dimension that never moved in training has spread 0. The network sees 0 there, and the robot gets the constant.
+    """
+
+    signals: tuple[str, ...]
+    dimensions: tuple[Dimension, ...]
+    centre: tuple[float, ...]
+    spread: tuple[float, ...]
+    places: tuple[int, ...]
+
+    def pack(self, raw: Float[np.ndarray, "*batch dimension"], width: int) -> Float[np.ndarray, "*batch width"]:
+        packed = np.zeros((*raw.shape[:-1], width), np.float32)
+        packed[..., self.places] = (raw - np.array(self.centre)) / np.where(self.spread, self.spread, np.inf)
+        return packed
+
+    def unpack(self, packed: Float[np.ndarray, "*batch width"]) -> Float[np.ndarray, "*batch dimension"]:
+        return (packed[..., self.places] * np.array(self.spread) + np.array(self.centre)).astype(np.float32)
+
+    def used(self, width: int) -> Bool[np.ndarray, " width"]:
+        return np.isin(np.arange(width), self.places)
+
+
+def action_origin(
+    state: Float[np.ndarray, "*batch state"], relative_to: Sequence[int | None]
+) -> Float[np.ndarray, "*batch 1 action"]:
+    """What a chunk's actions are measured from: a dimension of the state at its start, or zero."""
+    paired = state[..., None, [index or 0 for index in relative_to]]
+    return np.where([index is not None for index in relative_to], paired, 0)

@@ -1,0 +1,83 @@
+"""This process's place among those that torchrun started. Alone, it is rank 0 of 1 and nothing is communicated."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from tqdm import tqdm
+
+from evoscene_schemas.errors import EvoSceneError
+
+PATIENCE = timedelta(hours=1)  # A rank may be downloading weights, compiling or writing to a slow disk.
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    device: torch.device
+    rank: int = 0
+    count: int = 1
+    side_channel: dist.ProcessGroup | None = None  # For the checkpoint thread, apart from the training's collectives.
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def share(self, total: int) -> range:
+        """This rank's rows of a tensor, as FSDP cuts it, or its lanes. The last ranks may get fewer, or none."""
+        each = math.ceil(total / self.count)
+        return range(min(self.rank * each, total), min((self.rank + 1) * each, total))
+
+    def sum(self, values: Tensor) -> Tensor:
+        if self.count > 1:
+            dist.all_reduce(values)
+        return values
+
+    def exchange(self, value: T) -> list[T]:
+        """Every rank's value, once all have arrived here."""
+        values = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value, self.side_channel)
+        return values
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """No rank leaves before all have finished, and a problem on one is raised on all."""
+        problem = None
+        try:
+            yield
+        except (EvoSceneError, OSError) as error:
+            problem = str(error)
+        if problems := [found for found in self.exchange(problem) if found]:
+            raise EvoSceneError(problems[0])
+
+    def say(self, message: str) -> None:
+        if self.leads:
+            tqdm.write(message)
+
+
+@contextmanager
+def join_ranks(device_type: str) -> Iterator[Ranks]:
+    device = torch.device("cpu")
+    if device_type == "cuda":
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        if device.index >= torch.cuda.device_count():
+            raise EvoSceneError(
+                f"This run needs GPU {device.index}, and PyTorch finds {torch.cuda.device_count()} GPUs here. To train "
+                "on a CPU, use --preset tiny, or --set runtime.device=cpu."
+            )
+        torch.cuda.set_device(device)
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield Ranks(device)
+        return
+    dist.init_process_group(dist.get_default_backend_for_device(device), timeout=PATIENCE)
+    yield Ranks(device, dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=PATIENCE))
+    # Not after an error: the other ranks may be inside a collective, and this would wait for them.
+    dist.destroy_process_group()

@@ -1,0 +1,103 @@
+"""A run's folder, and the record of what was decided when it started."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import filelock
+import xxhash
+from tokenizers import Tokenizer
+
+from evoscene_schemas.errors import EvoSceneError
+from evoscene_schemas.record import Record
+from evoscene_schemas.teacher import Role, TeacherCard
+from evoscene_trainer.config import Config
+from evoscene_trainer.policy.prompt import parse_tokenizer
+from evoscene_trainer.policy.spec import PolicySpec
+from evoscene_trainer.sealed import PARTIAL, file_checksum, read_sealed, write_sealed, write_whole
+
+RECORD, TOKENIZER, LOCK = "run.json", "tokenizer.json", ".lock"
+CHECKPOINT_PREFIX = "step-"
+# These change how long, how fast or how closely watched a run is, and not what it learns from.
+FREE_TO_CHANGE = ("steps", "epochs", "batch.micro_lanes", "runtime", "checkpoint", "validation", "log")
+
+
+class StorePin(Record):
+    """What a run reads from one store."""
+
+    location: str  # Only for messages: a store may move.
+    shards: dict[str, tuple[str, ...]]  # By column, the start of each tar's SHA-256.
+    rows: str  # A hash of the states, actions and instructions.
+    teachers: dict[Role, str]
+    held_out: tuple[str, ...]
+
+
+class RunRecord(Record):
+    config: Config
+    policy: PolicySpec
+    teachers: dict[Role, TeacherCard]
+    stores: tuple[StorePin, ...]
+    tokenizer: str  # Its file's checksum.
+    saved: bool = False  # Whether there has ever been a checkpoint. If so, the run never starts again from step 0.
+
+    def check_continues_as(self, config: Config) -> None:
+        before, now = self.config.flat(), config.flat()
+        fixed = [key for key in now if key not in FREE_TO_CHANGE and key.partition(".")[0] not in FREE_TO_CHANGE]
+        if changed := [f"{key} from {before[key]} to {now[key]}" for key in fixed if before[key] != now[key]]:
+            raise EvoSceneError(
+                f"The run cannot continue with other settings: this command changes {'; '.join(changed)}. Leave out "
+                "--preset and those settings to continue it, or start a new run with another --out."
+            )
+
+
+def tokenizer_checksum(tokenizer: Tokenizer) -> str:
+    return xxhash.xxh3_128_hexdigest(tokenizer.to_str().encode())
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser()
+        self.metrics = self.path / "metrics.jsonl"
+        self.tensorboard = self.path / "tensorboard"
+        self.checkpoints = self.path / "checkpoints"
+
+    def read(self) -> RunRecord | None:
+        """None for a folder that is empty or absent."""
+        if (self.path / RECORD).exists():
+            return read_sealed(self.path / RECORD, RunRecord, "Restore it from a copy, or give another --out.")
+        ours = {LOCK, RECORD + PARTIAL}
+        if self.path.exists() and (self.path.is_file() or {entry.name for entry in self.path.iterdir()} - ours):
+            raise EvoSceneError(f"{self.path} is not a run and not an empty folder. Give another --out.")
+        return None
+
+    def write(self, record: RunRecord, tokenizer: Tokenizer | None = None) -> None:
+        write_sealed(self.path / RECORD, record)
+        if tokenizer:
+            write_whole(self.path / TOKENIZER, tokenizer.to_str())
+
+    def read_tokenizer(self, record: RunRecord) -> Tokenizer:
+        path = self.path / TOKENIZER
+        if not path.exists() or file_checksum(path) != record.tokenizer:
+            raise EvoSceneError(f"{path} is missing or damaged. Restore it from a copy.")
+        return parse_tokenizer(path.read_text(encoding="utf-8"))
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"{CHECKPOINT_PREFIX}{step:06d}"
+
+    def saved_steps(self) -> list[int]:
+        """Of the finished checkpoints, oldest first."""
+        numbers = (path.name.removeprefix(CHECKPOINT_PREFIX) for path in self.checkpoints.glob(f"{CHECKPOINT_PREFIX}*"))
+        return sorted(int(number) for number in numbers if number.isdecimal())
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system releases the lock when its process dies, so a killed run never blocks the next."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(self.path / LOCK).acquire(blocking=False)
+        except filelock.Timeout:
+            raise EvoSceneError(
+                f"Another process is training in {self.path}. Stop it, or give another --out."
+            ) from None
+        with lock:
+            yield
