@@ -32,6 +32,11 @@ class Folder:
     def is_local(self) -> bool:
         return isinstance(self._fs, fs.LocalFileSystem)
 
+    @property
+    def address(self) -> str:
+        """The location, as another process in another folder must write it."""
+        return self.root if self.is_local else self.location
+
     def full(self, path: str) -> str:
         return f"{self.root}/{path}" if path else self.root
 

@@ -19,7 +19,7 @@ from evoscene_schemas.teacher import TeacherCard
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-WORKSPACE = ".build"  # The plan, receipts and partial files of a build that has not finished.
+WORKSPACE = ".evoscene-build"  # The plan, receipts and partial files of a build that has not finished.
 FRAMES = "frames"
 INDEX = "index"
 SHARDS_PER_FOLDER = 1000  # The Hub limits the files in a folder.
@@ -52,6 +52,7 @@ class Source(Record):
     cameras: dict[str, str]  # The source's key for each view.
     hub_id: str | None = None
     licence: str | None = None
+    archive: str | None = None  # The fingerprint of the archive that it came out of.
 
 
 class Episode(Record):

@@ -2,10 +2,19 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, StringConstraints
+from pydantic import AfterValidator, BaseModel, ConfigDict, StringConstraints
+
+MAX_NAME_BYTES = 64  # So that a member's name fits a plain tar header.
+
+
+def _short(name: str) -> str:
+    if len(name.encode()) > MAX_NAME_BYTES:
+        raise ValueError(f"a name has at most {MAX_NAME_BYTES} bytes")
+    return name
+
 
 # Names become folders and tar members, and stores come from strangers: no dots and no slashes.
-Name = Annotated[str, StringConstraints(pattern=r"^\w[\w-]{0,63}$")]
+Name = Annotated[str, StringConstraints(pattern=r"^\w[\w-]*$"), AfterValidator(_short)]
 
 
 class Record(BaseModel):

@@ -6,6 +6,7 @@ receipt second. `commit` folds the receipts into the index and writes the manife
 
 import hashlib
 import json
+import re
 import tarfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -20,12 +21,25 @@ from jaxtyping import UInt8
 from evoscene_schemas.chunks import teacher_frames, usable_starts
 from evoscene_schemas.folder import Folder
 from evoscene_schemas.index import read_checked
-from evoscene_schemas.manifest import FRAMES, INDEX, MANIFEST, WORKSPACE, IndexPart, Manifest, Piece, Shard, Tar
+from evoscene_schemas.manifest import (
+    FRAMES,
+    INDEX,
+    MANIFEST,
+    WORKSPACE,
+    IndexPart,
+    Manifest,
+    Piece,
+    Settings,
+    Shard,
+    Tar,
+)
 from evoscene_schemas.packing import NO_FEATURES
 from evoscene_schemas.rows import FrameInfo, Rows, feature_member, frame_members, phrasings
 
 SHARDS_PER_PART = 128  # Few files to fetch before training, and each small enough to read whole.
 RECEIPTS = f"{WORKSPACE}/receipts"
+PLAN = f"{WORKSPACE}/plan.json"
+_OUR_FILES = re.compile(rf"{INDEX}/[\w-]+/[0-9a-f]{{24}}\.parquet|[\w-]+/\d{{3,}}/\d{{6,}}\.tar")
 
 
 @dataclass(frozen=True)
@@ -56,16 +70,47 @@ def write_frames(folder: Folder, plan: Manifest, shard: Shard, pieces: Iterable[
     names, tables, digests = frame_members(plan.settings), [], []
     with _open_tar(folder, shard, FRAMES) as tar:
         for piece, data in zip(shard.pieces, pieces, strict=True):
-            for info, frame in zip(_frame_infos(plan, piece, data.rows), data.frames, strict=True):
-                members = [json.dumps(info, ensure_ascii=False).encode(), *frame.images, *frame.depths]
-                tar.add(dict(zip(names, members, strict=True)), info["repeat"])
-            tables.append(_source_columns(piece, plan.frames_of(piece), data.rows))
+            held, robot = plan.frames_of(piece), plan.robot
+            infos = frame_infos(piece.episode, data.rows, robot.state, robot.action, plan.settings, held, piece.stop)
+            for info, frame in zip(infos, data.frames, strict=True):
+                tar.add(dict(zip(names, frame_record(info, frame), strict=True)), info["repeat"])
+            tables.append(_source_columns(piece, held, data.rows))
             digests.append(data.digest)
     table = tar.index()
     source_columns = pa.concat_tables(tables, promote_options="permissive")
     for name, column in zip(source_columns.column_names, source_columns.columns, strict=True):
         table = table.append_column(name, column)
     return _write_receipt(folder, plan, shard, FRAMES, tar.describe(digests), table)
+
+
+def frame_infos(
+    episode: str,
+    rows: Rows,
+    state: Sequence[str],
+    action: Sequence[str],
+    settings: Settings,
+    frames: Iterable[int],
+    stop: int,
+) -> Iterator[FrameInfo]:
+    """Frames from `stop` on are repeats."""
+    states, actions = rows.joined(state), rows.joined(action)
+    starts = usable_starts(rows.usable, settings.horizon)
+    needed = teacher_frames(rows.usable, settings.stride, settings.horizon)
+    for frame in frames:
+        yield FrameInfo(
+            episode=episode,
+            frame=frame,
+            state=states[frame].tolist(),
+            action=actions[frame].tolist(),
+            instruction=phrasings(rows.texts[settings.instruction][frame])[0],
+            repeat=frame >= stop,
+            usable_start=bool(starts[frame]),
+            has_features=bool(needed[frame]),
+        )
+
+
+def frame_record(info: FrameInfo, frame: Frame) -> list[bytes]:
+    return [json.dumps(info, ensure_ascii=False).encode(), *frame.images, *frame.depths]
 
 
 def write_features(folder: Folder, plan: Manifest, shard: Shard, column: str, frames: Iterable[Features | None]) -> Tar:
@@ -110,8 +155,11 @@ def commit(folder: Folder, plan: Manifest) -> Manifest:
             parts.append(_write_part(folder, column, added[first : first + SHARDS_PER_PART]))
     manifest = plan.replace(index=parts)
     folder.write(MANIFEST, manifest.to_bytes())
-    for path in folder.list(INDEX).keys() - {part.path for part in parts}:
-        folder.remove(path)
+    folder.remove(PLAN)  # Before the files that it names.
+    listed = {path for path, _ in manifest.files()}
+    for path in folder.list().keys() - listed:
+        if _OUR_FILES.fullmatch(path):  # Left by an earlier version, or by a plan that changed.
+            folder.remove(path)
     return manifest
 
 
@@ -131,7 +179,7 @@ class _TarWriter:
         for name, data in members.items():
             header = tarfile.TarInfo(f"{self.shard:06d}_{len(self.members):06d}.{name}")
             header.size = len(data)
-            self.write(header.tobuf(tarfile.GNU_FORMAT, "utf-8"))
+            self.write(header.tobuf(tarfile.USTAR_FORMAT, "utf-8"))
             places.append((self.size, len(data), xxhash.xxh3_64_intdigest(data)))
             self.write(data)
             self.write(bytes(-len(data) % tarfile.BLOCKSIZE))
@@ -159,24 +207,6 @@ def _open_tar(folder: Folder, shard: Shard, column: str) -> Iterator[_TarWriter]
         tar = _TarWriter(stream, shard.number)
         yield tar
         tar.write(bytes(2 * tarfile.BLOCKSIZE))
-
-
-def _frame_infos(plan: Manifest, piece: Piece, rows: Rows) -> Iterator[FrameInfo]:
-    settings = plan.settings
-    state, action = rows.joined(plan.robot.state), rows.joined(plan.robot.action)
-    starts = usable_starts(rows.usable, settings.horizon)
-    needed = teacher_frames(rows.usable, settings.stride, settings.horizon)
-    for frame in plan.frames_of(piece):
-        yield FrameInfo(
-            episode=piece.episode,
-            frame=frame,
-            state=state[frame].tolist(),
-            action=action[frame].tolist(),
-            instruction=phrasings(rows.texts[settings.instruction][frame])[0],
-            repeat=frame >= piece.stop,
-            usable_start=bool(starts[frame]),
-            has_features=bool(needed[frame]),
-        )
 
 
 def _source_columns(piece: Piece, frames: range, rows: Rows) -> pa.Table:

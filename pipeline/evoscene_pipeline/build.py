@@ -1,0 +1,159 @@
+"""`build-teachers`: check everything, plan, run the two stages, commit."""
+
+import shutil
+import sys
+import tempfile
+from collections.abc import Container, Mapping
+from pathlib import Path
+
+import xxhash
+
+from evoscene_pipeline import workspace
+from evoscene_pipeline.job import Job
+from evoscene_pipeline.planning import is_current, listing, make_plan
+from evoscene_pipeline.request import Request
+from evoscene_pipeline.sizing import count_frames, readable, sampled_record_bytes, tar_bytes
+from evoscene_pipeline.sources.discovery import Finder
+from evoscene_pipeline.stages import Runner
+from evoscene_pipeline.survey import Problem, Survey, describe_problems, survey
+from evoscene_pipeline.teachers import prepared_columns
+from evoscene_schemas.chunks import usable_starts
+from evoscene_schemas.errors import EvoSceneError
+from evoscene_schemas.folder import Folder
+from evoscene_schemas.manifest import FRAMES, WORKSPACE, Manifest, Settings
+from evoscene_schemas.writer import RECEIPTS, commit
+
+DISK_SAMPLES, DISK_MARGIN = 6, 1.03
+
+
+def build(request: Request) -> Manifest:
+    folder = Folder(request.out)
+    with workspace.workspace(folder), Runner(request.use_ray, request.ray_address) as runner:
+        base = workspace.load_plan(folder)
+        settings = request.settings(base.settings if base else None)
+        scratch = _scratch(request, folder)
+        found = examine(request, base, settings, scratch)
+        columns, recipes = prepared_columns(request, base, settings)
+        while True:
+            plan = make_plan(folder, base, found, settings, columns, request.shard_megabytes)
+            entries = {name: offer.entry for name, offer in found.offers.items()}
+            job = Job(folder.address, plan, entries, request.choices, recipes)
+            _check_other_columns(folder, job)
+            _check_room(folder, job, found)
+            workspace.save_plan(folder, plan)
+            bad_episodes = runner.run(job)
+            base = workspace.load_plan(folder)
+            if not bad_episodes:
+                break
+            _set_aside(request, found, bad_episodes)
+        manifest = _finish(folder, base, recipes)
+        shutil.rmtree(scratch, ignore_errors=True)
+        workspace.clear(folder)
+    return manifest
+
+
+def examine(request: Request, base: Manifest | None, settings: Settings, scratch: Path) -> Survey:
+    """Finds and checks the episodes, and stops unless the build can go ahead."""
+    is_whole = base and not base.skipped and all(FRAMES in shard.tars for shard in base.shards)
+    archives = {source.archive for source in base.sources if source.archive} if base and is_whole else set()
+    finder = Finder(request.selection, scratch, repr(request.choices), archives)
+    found = survey(finder.find(request.sources), request.choices, settings, base)
+    for note in found.notes:
+        say(f"note: {note}")
+    _report(request, found, found.problems)
+    if not base and not any(
+        usable_starts(offer.scan.usable, settings.horizon).any() for offer in found.offers.values()
+    ):
+        raise EvoSceneError(
+            f"No episode has {settings.horizon} qualified frames in a row, so there is nothing to train on. Give other "
+            "episodes, or pass --keep-unqualified."
+        )
+    return found
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def _scratch(request: Request, folder: Folder) -> Path:
+    """By default beside the shards, where there is room and where a cluster's workers can see it."""
+    if request.scratch is None and folder.is_local:
+        return Path(folder.full(f"{WORKSPACE}/unpacked"))
+    name = f"evoscene-{xxhash.xxh3_64_hexdigest(folder.address.encode())}"
+    return (request.scratch or Path(tempfile.gettempdir())).expanduser().resolve() / name
+
+
+def _report(request: Request, found: Survey, problems: Mapping[str, Problem]) -> None:
+    if not problems:
+        return
+    lines = describe_problems(problems)
+    if not found.offers:
+        raise EvoSceneError(f"No episode can be built:\n{lines}")
+    if not request.skip_bad_episodes:
+        raise EvoSceneError(
+            f"Some episodes cannot be built:\n{lines}\nRepair or replace those files, or pass --skip-bad-episodes to "
+            f"build the other {len(found.offers)} episodes. Finished shards are kept."
+        )
+    say(f"Skipping, as the manifest will record:\n{lines}")
+
+
+def _set_aside(request: Request, found: Survey, causes: Mapping[str, str]) -> None:
+    """For damage that only decoding shows."""
+    offers = {name: found.offers.pop(name) for name in sorted(causes)}
+    problems = {name: Problem.at(offer.place, offer.episode.source, causes[name]) for name, offer in offers.items()}
+    found.problems |= problems
+    _report(request, found, problems)
+
+
+def _check_other_columns(folder: Folder, job: Job) -> None:
+    """A column that this command does not run must be whole already, if only in the manifest of a partial download."""
+    manifest = workspace.committed(folder)
+    released = {shard.number: shard for shard in manifest.shards} if manifest else {}
+    for column in job.plan.columns.keys() - job.teachers.keys():
+        if any(column not in shard.tars | released.get(shard.number, shard).tars for shard in job.plan.shards):
+            drop = "" if manifest and column in manifest.columns else f" Or delete {folder}/{column} to give it up."
+            raise EvoSceneError(
+                f"{folder} has a column {column}, which needs work too. Give a --teacher for each of its columns: "
+                f"{', '.join(job.plan.columns)}.{drop}"
+            )
+
+
+def _check_room(folder: Folder, job: Job, found: Survey) -> None:
+    shards = job.todo()
+    if not shards or not folder.is_local:
+        return
+    names = {piece.episode for shard in shards if FRAMES not in shard.tars for piece in shard.pieces}
+    offers = [offer for name, offer in found.offers.items() if name in names]
+    record_bytes = sampled_record_bytes(offers, job.choices, job.plan.settings, DISK_SAMPLES) if offers else 0
+    sizes = (
+        (shard, tar_bytes(job.plan, *count_frames(job.plan, shard, found.offers), record_bytes)) for shard in shards
+    )
+    needed = sum(by_column[column] for shard, by_column in sizes for column in job.missing(shard))
+    free = shutil.disk_usage(folder.root).free
+    if needed * DISK_MARGIN > free:
+        raise EvoSceneError(
+            f"The build needs about {readable(needed)}, and {folder} has {readable(free)} free. Make room, or use a "
+            "larger --stride or --codec int4; --dry-run shows what each saves."
+        )
+    say(f"{len(shards)} of {len(job.plan.shards)} shards to build, about {readable(needed)}.")
+
+
+def _finish(folder: Folder, plan: Manifest | None, built: Container[str]) -> Manifest:
+    """Trusts only receipts. Tars that a partial download lacks keep their place in the manifest."""
+    manifest = workspace.committed(folder)
+    released = {shard.number: shard.tars for shard in manifest.shards} if manifest else {}
+    if plan is None:
+        raise EvoSceneError(f"The workers' shards did not arrive in {folder}. Use storage that all nodes share.")
+    shards = []
+    for shard in plan.shards:
+        kept = {column: tar for column, tar in released.get(shard.number, {}).items() if column not in built}
+        tars = kept | shard.tars
+        shard = shard.replace(tars={column: tars[column] for column in plan.all_columns if column in tars})
+        if stale := [column for column in plan.columns if not is_current(shard, column)]:
+            raise EvoSceneError(
+                f"Shard {shard.number} of {folder} still needs {listing(stale)}. Run the command again, with a "
+                "--teacher for each, on storage that all nodes share."
+            )
+        shards.append(shard)
+    plan = plan.replace(shards=shards)
+    return manifest if manifest and plan == manifest and not folder.list(RECEIPTS) else commit(folder, plan)

@@ -1,0 +1,152 @@
+"""`evoscene-pipeline`. Each command imports what it needs when it runs, which keeps `--help` quick."""
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from evoscene_schemas.errors import EvoSceneError, plain_errors
+
+app = typer.Typer(
+    help="Runs frozen teachers over robot episodes once, and keeps their features in a store.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+StoreArgument = Annotated[str, typer.Argument(metavar="STORE")]
+
+
+def _option(metavar: str, text: str) -> typer.models.OptionInfo:
+    return typer.Option(metavar=metavar, help=text, show_default=False)
+
+
+def _flag(name: str, text: str) -> typer.models.OptionInfo:
+    return typer.Option(name, help=text)
+
+
+@app.command()
+def build_teachers(
+    sources: Annotated[
+        list[str], typer.Argument(metavar="SOURCE...", help="Folders, archives, globs, Hub datasets, or a store.")
+    ],
+    out: Annotated[str, _option("STORE", "A new or empty folder, or a store to continue or add to.")],
+    teacher: Annotated[
+        list[str] | None,
+        _option("NAME", "pi3, pi3x, lingbot-depth, dinov2 or module:Class. Default: pi3 and lingbot-depth."),
+    ] = None,
+    weights: Annotated[
+        list[str] | None, _option("NETWORK=WHERE", "A Hub id or a path, for a teacher or moge. Default: the official.")
+    ] = None,
+    stride: Annotated[int | None, _option("N", "Run the teachers on every Nth frame and the last. Default: 1.")] = None,
+    key_frames: Annotated[
+        str | None, _option("15,35,50", "Offsets of the future targets. The last is the horizon.")
+    ] = None,
+    codec: Annotated[
+        Literal["int8", "int4", "bf16", "fp32"] | None, typer.Option(help="For the features. Default: int8.")
+    ] = None,
+    episodes: Annotated[str | None, _option("0-9,12", "Only these episode numbers, of each source.")] = None,
+    image_size: Annotated[int | None, _option("N", "The side of the stored images. Default: 224.")] = None,
+    resize: Annotated[Literal["stretch", "pad"] | None, typer.Option(help="Default: stretch.")] = None,
+    camera: Annotated[list[str] | None, _option("VIEW=KEY", "Use exactly these cameras, under these names.")] = None,
+    state: Annotated[str | None, _option("KEY,KEY", "The columns of the default state.")] = None,
+    action: Annotated[str | None, _option("KEY,KEY", "The columns of the default action.")] = None,
+    instruction: Annotated[str | None, _option("KEY", "The default text column: task, or Galaxea's subtask.")] = None,
+    robot: Annotated[str | None, _option("NAME", "The robot's name, where the sources spell it differently.")] = None,
+    arms_only: Annotated[bool, _flag("--arms-only", "Galaxea: leave out the torso and the chassis.")] = False,
+    keep_unqualified: Annotated[bool, _flag("--keep-unqualified", "Galaxea: train on unqualified frames.")] = False,
+    sensor_depth: Annotated[bool, _flag("--sensor-depth", "Feed LingBot-Depth the recorded depth.")] = False,
+    skip_bad_episodes: Annotated[bool, _flag("--skip-bad-episodes", "Build the rest, and record each skip.")] = False,
+    dry_run: Annotated[bool, _flag("--dry-run", "Show what would be built, and its size.")] = False,
+    shard_size: Annotated[float, _option("MB", "The size of a shard's largest tar. Default: 1000.")] = 1000,
+    scratch: Annotated[
+        Path | None, _option("FOLDER", "Where archives are unpacked. Default: inside the store.")
+    ] = None,
+    ray_address: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", envvar="RAY_ADDRESS", help="An existing Ray cluster.")
+    ] = None,
+    no_ray: Annotated[bool, _flag("--no-ray", "Work in this one process, on one device.")] = False,
+) -> None:
+    """Builds a store from episodes. Run it again to continue, or to add episodes or a teacher."""
+    with plain_errors():
+        from evoscene_pipeline.mapping import Choices
+        from evoscene_pipeline.request import Request
+        from evoscene_pipeline.sources.selection import Selection
+
+        if not 0 < shard_size <= 4000:
+            raise EvoSceneError("--shard-size must be above 0 and at most 4000 MB.")
+        request = Request(
+            sources=tuple(sources),
+            out=out,
+            teachers=tuple(teacher or Request.teachers),
+            weights=_weights(weights),
+            codec=codec,
+            stride=stride,
+            key_frames=None if key_frames is None else _numbers(key_frames),
+            image_size=image_size,
+            resize=resize,
+            instruction=instruction,
+            sensor_depth=sensor_depth or None,
+            selection=Selection.parse(episodes),
+            choices=Choices(
+                cameras=tuple(_pairs("--camera VIEW=KEY", camera)),
+                state=_keys(state),
+                action=_keys(action),
+                arms_only=arms_only,
+                keep_unqualified=keep_unqualified,
+                robot=robot,
+            ),
+            skip_bad_episodes=skip_bad_episodes,
+            shard_megabytes=shard_size,
+            scratch=scratch,
+            use_ray=not no_ray,
+            ray_address=None if ray_address == "local" else ray_address,
+        )
+        if dry_run:
+            from evoscene_pipeline.dry_run import dry_run as preview
+
+            print(preview(request))
+        else:
+            from evoscene_pipeline.build import build
+
+            build(request)
+            inspect(out)
+
+
+@app.command()
+def inspect(store: StoreArgument, as_json: Annotated[bool, _flag("--json", "For programs.")] = False) -> None:
+    """Shows what a store holds, its size and its codec error."""
+    with plain_errors():
+        from evoscene_pipeline import summary
+        from evoscene_schemas.folder import Folder
+        from evoscene_schemas.opening import read_manifest
+
+        folder = Folder(store)
+        manifest = read_manifest(folder)
+        print(json.dumps(summary.as_json(folder, manifest), indent=2) if as_json else summary.as_text(folder, manifest))
+
+
+def _pairs(form: str, texts: list[str] | None) -> list[tuple[str, str]]:
+    matches = {text: re.fullmatch(r"(\w[\w-]*)=(.+)", text) for text in texts or ()}
+    if wrong := [text for text, match in matches.items() if not match or len(match[1].encode()) > 64]:
+        raise EvoSceneError(f"Cannot read {wrong[0]!r}. Write {form}, with a short name of letters, digits, _ and -.")
+    return [(match[1], match[2]) for match in matches.values() if match]
+
+
+def _weights(texts: list[str] | None) -> dict[str, str]:
+    pairs = _pairs("--weights NETWORK=WHERE", texts)
+    if len(dict(pairs)) < len(pairs):
+        raise EvoSceneError("--weights names one network twice. Give each only once.")
+    return dict(pairs)
+
+
+def _keys(text: str | None) -> tuple[str, ...]:
+    return tuple(key.strip() for key in text.split(",")) if text else ()
+
+
+def _numbers(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"\s*\d+\s*(,\s*\d+\s*)*", text):
+        raise EvoSceneError(f"--key-frames cannot read {text!r}. Give whole numbers, as in 15,35,50.")
+    return tuple(map(int, text.split(",")))

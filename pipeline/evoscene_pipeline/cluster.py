@@ -1,0 +1,68 @@
+"""Starts a private Ray on loopback, or joins the user's cluster. Ray reads these settings when it is imported."""
+
+import logging
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from evoscene_pipeline.parallel import cpu_count
+from evoscene_schemas.errors import EvoSceneError
+
+_ALWAYS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled:none",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would build the workers a new environment.
+    "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
+    "RAY_BACKEND_LOG_LEVEL": "fatal",  # Ray Data's own actors draw an error-level line that means nothing.
+}
+# Despite its name it works on Linux, where it stops Ray from looking for the machine's outside address.
+_ONE_MACHINE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_OBJECT_STORE_BYTES = 256 << 20  # Only the plan and receipts pass through it.
+
+
+@contextmanager
+def loopback_environment() -> Iterator[Path]:
+    """All that keeps a Ray started in it from contacting anything outside. Gives its temporary folder."""
+    # In /tmp, because a scheduler's TMPDIR can be too long for the path of a socket.
+    with tempfile.TemporaryDirectory(prefix="evoscene-", dir="/tmp", ignore_cleanup_errors=True) as home:
+        # Without this file Ray asks the metadata addresses of three clouds, even with statistics off.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        private = {"HOME": home, "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        with patch.dict(os.environ, _ALWAYS | _ONE_MACHINE | private):
+            yield Path(home)
+
+
+@contextmanager
+def connected(address: str | None) -> Iterator[None]:
+    import torch
+
+    with ExitStack() as stack:
+        if address:
+            stack.enter_context(patch.dict(os.environ, _ALWAYS))
+            options: dict[str, Any] = {"address": address}
+        else:
+            options = {
+                "address": "local",
+                "_node_ip_address": "127.0.0.1",
+                "_temp_dir": str(stack.enter_context(loopback_environment())),
+                "include_dashboard": False,
+                "num_cpus": cpu_count(),
+                "num_gpus": torch.cuda.device_count(),
+                "object_store_memory": _OBJECT_STORE_BYTES,
+            }
+        import ray
+
+        try:
+            ray.init(logging_level=logging.CRITICAL, log_to_driver=False, **options)
+        except ConnectionError as error:
+            raise EvoSceneError(
+                f"Cannot reach a Ray cluster at {address} ({error}). Check the address, or leave out --ray-address "
+                "and RAY_ADDRESS to build on this machine."
+            ) from None
+        stack.callback(ray.shutdown)
+        yield

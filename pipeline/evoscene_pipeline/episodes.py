@@ -1,0 +1,97 @@
+"""Opens an episode under the user's choices, and checks all that can be checked without decoding it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from evoscene_pipeline.mapping import Choices, map_cameras, map_signals
+from evoscene_pipeline.sources.recording import BadInput, Entry, Recording, Track, reading
+from evoscene_schemas.images import encode_depth, encode_image, resize_depth, resize_image
+from evoscene_schemas.manifest import Settings
+from evoscene_schemas.writer import Frame
+
+
+@dataclass(frozen=True)
+class OpenEpisode:
+    recording: Recording  # With `state`, `action` and `robot` settled.
+    cameras: dict[str, str]  # By view.
+    colours: Sequence[Track]
+    depths: Sequence[Track]
+    settings: Settings
+
+    @property
+    def files(self) -> list[Path]:
+        return list(dict.fromkeys(file for track in (*self.colours, *self.depths) for file in track.files))
+
+    def fingerprint(self) -> str:
+        rows, digest = self.recording.rows, xxhash.xxh3_128()
+        for key, values in sorted(rows.signals.items()):
+            digest.update(key.encode() + values.tobytes())
+        for key, texts in sorted(rows.texts.items()):
+            changes = [(row, text) for row, text in enumerate(texts) if row == 0 or text != texts[row - 1]]
+            digest.update(ascii((key, changes)).encode())
+        sizes = [file.stat().st_size for file in self.files]
+        digest.update(rows.usable.tobytes() + ascii((self.cameras, sizes)).encode())
+        return digest.hexdigest()
+
+    def frames(self, rows: range) -> Iterator[Frame]:
+        """Resized and encoded, one at a time."""
+        size, mode, views = self.settings.image_size, self.settings.resize, len(self.colours)
+        for pictures in zip(*(track.read(rows) for track in (*self.colours, *self.depths)), strict=True):
+            yield Frame(
+                images=[encode_image(resize_image(rgb, size, mode)) for rgb in pictures[:views]],
+                depths=[encode_depth(resize_depth(metres, size, mode)) for metres in pictures[views:]],
+            )
+
+
+def open_episode(entry: Entry, choices: Choices, settings: Settings) -> OpenEpisode:
+    recording = entry.open()
+    rows, cameras = recording.rows, map_cameras(recording.cameras, choices.cameras)
+    recording = replace(
+        recording,
+        rows=replace(rows, usable=rows.usable | choices.keep_unqualified),
+        state=map_signals("state", recording, choices),
+        action=map_signals("action", recording, choices),
+        robot=choices.robot or recording.robot,
+    )
+    for key in (*recording.state, *recording.action):
+        if len(rows.signals[key]) != len(rows.usable):
+            raise BadInput(
+                f"{recording.file} has {len(rows.signals[key])} rows of {key} and {len(rows.usable)} actions"
+            )
+        with np.errstate(over="ignore"):
+            broken = np.flatnonzero(~np.isfinite(rows.joined([key])).all(axis=1))
+        if len(broken):
+            raise BadInput(f"{recording.file} has a missing or non-finite value in {key} at row {broken[0]}")
+    if settings.instruction not in rows.texts:
+        raise BadInput(f"--instruction {settings.instruction} is not among the text columns: {', '.join(rows.texts)}")
+    if settings.sensor_depth and (blind := [key for key in cameras.values() if key not in recording.depths]):
+        raise BadInput(f"there is no depth for {', '.join(blind)}. Omit --sensor-depth, or choose views with --camera")
+
+    colours = [recording.cameras[key] for key in cameras.values()]
+    depths = [recording.depths[key] for key in cameras.values() if settings.sensor_depth]
+    for track in (*colours, *depths):
+        track.check()
+    return OpenEpisode(recording, cameras, colours, depths, settings)
+
+
+def content_digest(files: Sequence[Path]) -> str:
+    """Of every byte. Workers take it, because they read these files anyway."""
+    digest = xxhash.xxh3_128()
+    for file in files:
+        with reading(file):
+            digest.update(_file_digest(file, file.stat().st_ctime_ns))
+    return digest.hexdigest()
+
+
+@lru_cache(maxsize=64)  # Many episodes, or pieces of one, can share a file.
+def _file_digest(path: Path, _changed: int) -> bytes:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            digest.update(block)
+    return digest.digest()

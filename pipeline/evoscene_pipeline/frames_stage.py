@@ -1,0 +1,59 @@
+"""Stage one, on CPUs: decodes a shard's episodes into its `frames` tar."""
+
+from collections.abc import Iterator
+
+from evoscene_pipeline.episodes import OpenEpisode, content_digest, open_episode
+from evoscene_pipeline.job import Advance, Job, Outcome
+from evoscene_pipeline.sources.recording import BadInput
+from evoscene_schemas.errors import EvoSceneError
+from evoscene_schemas.folder import Folder
+from evoscene_schemas.manifest import FRAMES, Piece, Shard
+from evoscene_schemas.writer import Frame, PieceData, write_frames
+
+REPORT_EVERY = 64
+
+
+class FramesStage:
+    def __init__(self, job: Job, advance: Advance) -> None:
+        self.job, self.advance = job, advance
+
+    def __call__(self, shard: Shard) -> Outcome:
+        if FRAMES in shard.tars:
+            return Outcome(shard)
+        started: list[Piece] = []
+
+        def pieces() -> Iterator[PieceData]:
+            for piece in shard.pieces:
+                started.append(piece)
+                yield self._data(piece)
+
+        try:
+            tar = write_frames(Folder(self.job.store), self.job.plan, shard, pieces())
+        except BadInput as problem:
+            return Outcome(shard, {started[-1].episode: str(problem), **self._problems(shard.pieces[len(started) :])})
+        return Outcome(shard.replace(tars={**shard.tars, FRAMES: tar}))
+
+    def _data(self, piece: Piece) -> PieceData:
+        episode = open_episode(self.job.entries[piece.episode], self.job.choices, self.job.plan.settings)
+        if episode.fingerprint() != self.job.plan.episode_by_name[piece.episode].fingerprint:
+            raise EvoSceneError(f"{episode.recording.file} changed during the build. Run the command again.")
+        return PieceData(episode.recording.rows, self._frames(episode, piece), content_digest(episode.files))
+
+    def _frames(self, episode: OpenEpisode, piece: Piece) -> Iterator[Frame]:
+        rows = self.job.plan.frames_of(piece)
+        for count, frame in enumerate(episode.frames(rows), start=1):
+            yield frame
+            if count % REPORT_EVERY == 0:
+                self.advance(FRAMES, REPORT_EVERY)
+        self.advance(FRAMES, len(rows) % REPORT_EVERY)
+
+    def _problems(self, pieces: tuple[Piece, ...]) -> dict[str, str]:
+        """Decodes the rest of a shard that has failed, so that one run names every bad episode."""
+        problems = {}
+        for piece in pieces:
+            try:
+                for _ in self._data(piece).frames:
+                    pass
+            except BadInput as problem:
+                problems[piece.episode] = str(problem)
+        return problems

@@ -1,0 +1,43 @@
+"""What the two stages need, and what they hand back. Neither knows whether it runs under Ray."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from evoscene_pipeline.mapping import Choices
+from evoscene_pipeline.planning import is_current
+from evoscene_pipeline.sources.recording import Entry
+from evoscene_schemas.manifest import FRAMES, Manifest, Shard
+
+Advance = Callable[[str, int], None]  # Reports a count of frames that a column has finished.
+
+
+@dataclass(frozen=True)
+class TeacherRecipe:
+    reference: str  # As typed after --teacher.
+    weights: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Job:
+    store: str
+    plan: Manifest
+    entries: Mapping[str, Entry]  # By episode name.
+    choices: Choices
+    teachers: Mapping[str, TeacherRecipe]  # By column.
+
+    def missing(self, shard: Shard) -> list[str]:
+        frames = [] if FRAMES in shard.tars else [FRAMES]
+        return frames + [column for column in self.teachers if not is_current(shard, column)]
+
+    def todo(self) -> list[Shard]:
+        return [shard for shard in self.plan.shards if self.missing(shard)]
+
+    def records(self, shard: Shard) -> int:
+        return sum(len(self.plan.frames_of(piece)) for piece in shard.pieces)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    shard: Shard  # With the tars that exist now.
+    bad_episodes: Mapping[str, str] = field(default_factory=dict)  # The other shards can go on.
+    failure: str | None = None  # The build must stop.

@@ -1,0 +1,54 @@
+"""Overlapping work on one machine."""
+
+import multiprocessing
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from itertools import islice, repeat
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def cpu_count() -> int:
+    """The cores that this process may use, which a scheduler can make fewer than the machine's."""
+    return len(os.sched_getaffinity(0))
+
+
+def map_in_processes(function: Callable[[T], R], items: Sequence[T], worthwhile: int) -> Generator[R, None, None]:
+    """In order. Processes, because h5py and the readers' own Python hold the interpreter's lock."""
+    workers = min(cpu_count(), len(items) // worthwhile)
+    if workers < 2:
+        yield from map(function, items)
+        return
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"))
+    try:
+        yield from pool.map(function, items, chunksize=max(1, min(128, len(items) // (4 * workers))))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def map_ahead(pool: ThreadPoolExecutor, function: Callable[[T], R], items: Iterable[T], ahead: int) -> Iterator[R]:
+    """In order, and unlike `pool.map` with a bounded number of results in memory."""
+    running: deque[Future[R]] = deque()
+    try:
+        for item in items:
+            running.append(pool.submit(function, item))
+            if len(running) > ahead:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    finally:
+        for future in running:
+            future.cancel()
+
+
+def read_ahead(items: Iterator[T], ahead: int) -> Iterator[T]:
+    """Runs an iterator in a thread of its own."""
+    with ThreadPoolExecutor(1) as thread:
+        for found in map_ahead(thread, lambda count: list(islice(items, count)), repeat(1), ahead):
+            if not found:
+                return
+            yield found[0]

@@ -1,0 +1,49 @@
+"""The build's progress bar."""
+
+import sys
+from collections import Counter
+from collections.abc import Mapping
+
+from tqdm import tqdm
+
+from evoscene_pipeline.job import Job
+from evoscene_schemas.manifest import FRAMES
+
+LOG_FILE_SECONDS = 30
+
+
+class Progress:
+    """Counts the frames that all teachers are through with, since they set the pace."""
+
+    def __init__(self, job: Job) -> None:
+        self.total: Counter[str] = Counter()
+        self.done: Counter[str] = Counter()
+        for shard in job.plan.shards:
+            self.total.update(dict.fromkeys(job.missing(shard), job.records(shard)))
+        self.columns = [column for column in self.total if column != FRAMES]
+        self.bar = tqdm(
+            desc="building",
+            total=self._frames(self.total),
+            unit=" frames",
+            bar_format="{l_bar}{bar}| {n}/{total} frames, {rate_noinv_fmt}, {remaining} left{postfix}",
+            mininterval=0.5 if sys.stderr.isatty() else LOG_FILE_SECONDS,
+            miniters=0,
+            smoothing=0.05,
+            dynamic_ncols=True,
+        )
+
+    def advance(self, column: str, frames: int) -> None:
+        self.show(self.done + Counter({column: frames}))
+
+    def show(self, done: Mapping[str, int]) -> None:
+        # A shard that is tried again is counted twice.
+        self.done = Counter({column: min(count, self.total[column]) for column, count in done.items()})
+        if self.total[FRAMES]:
+            self.bar.set_postfix_str(f"{self.done[FRAMES] / self.total[FRAMES]:.0%} decoded", refresh=False)
+        self.bar.update(self._frames(self.done) - self.bar.n)
+
+    def close(self) -> None:
+        self.bar.close()
+
+    def _frames(self, counts: Counter[str]) -> int:
+        return sum(counts[column] for column in self.columns) // len(self.columns)

@@ -1,0 +1,163 @@
+"""The two stages as a Ray Data pipeline. A row is one shard, and only its receipts pass through the object store."""
+
+import logging
+import os
+import pickle
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+import ray.data
+
+from evoscene_pipeline.job import Job, Outcome
+from evoscene_pipeline.progress import Progress
+from evoscene_pipeline.stages import attempt, make_stage
+from evoscene_schemas.errors import EvoSceneError
+from evoscene_schemas.manifest import FRAMES
+
+MAX_TRIES = 3
+CPUS_PER_GPU = 3  # For reading, decoding and hashing beside each teacher.
+SHARDS_PER_GPU = 2
+
+Row = dict[str, Any]
+
+
+class _Tally:
+    """What workers tell the driver while a shard is still in hand."""
+
+    def __init__(self) -> None:
+        self.frames: Counter[str] = Counter()
+        self.started: Counter[tuple[str, int]] = Counter()
+
+    def advance(self, column: str, frames: int) -> None:
+        self.frames[column] += frames
+
+    def counts(self) -> Counter[str]:
+        return self.frames
+
+    def tries(self, stage: str, shard: int, more: int) -> int:
+        self.started[stage, shard] += more
+        return self.started[stage, shard]
+
+
+class _Worker:
+    """Ray Data reruns the row of a dead worker without limit, and buries an exception in advice of its own."""
+
+    def __init__(self, stage: str, job: list[ray.ObjectRef], tally: Any, environment: dict[str, str]) -> None:
+        os.environ.update(environment)
+        self.name, self.tally = stage, tally
+        self.stage = make_stage(stage, ray.get(job[0]), lambda *count: tally.advance.remote(*count))
+        self.door, self.seats = threading.Lock(), threading.Semaphore(SHARDS_PER_GPU)
+
+    def __call__(self, row: Row) -> Row:
+        outcome: Outcome = pickle.loads(row["outcome"])
+        if outcome.failure or outcome.bad_episodes:
+            return row
+        shard = outcome.shard
+        tried = ray.get(self.tally.tries.remote(self.name, shard.number, 0))
+        if tried >= MAX_TRIES:
+            failure = (
+                f"Shard {shard.number} ({', '.join(piece.episode for piece in shard.pieces)}) killed its worker "
+                f"{tried} times in the {self.name} stage. Look for a lack of memory, or leave its episodes out."
+            )
+            return {"outcome": pickle.dumps(Outcome(shard, failure=failure))}
+        with self._seated(alone=tried > 0):  # So that a shard is not blamed for its neighbour's crash.
+            ray.get(self.tally.tries.remote(self.name, shard.number, 1))
+            return {"outcome": pickle.dumps(attempt(self.stage, shard))}
+
+    @contextmanager
+    def _seated(self, alone: bool) -> Iterator[None]:
+        count = SHARDS_PER_GPU if alone else 1
+        with self.door:
+            for _ in range(count):
+                self.seats.acquire()
+        try:
+            yield
+        finally:
+            self.seats.release(count)
+
+
+class FramesWorker(_Worker):
+    pass
+
+
+class TeacherWorker(_Worker):
+    pass
+
+
+def run(job: Job, progress: Progress, environment: dict[str, str]) -> Iterator[Outcome]:
+    """Yields each shard as it leaves the last stage. Ray must be connected."""
+    _quieten()
+    shards, resources = job.todo(), ray.cluster_resources()
+    cpus, gpus = int(resources.get("CPU", 0)), int(resources.get("GPU", 0))
+    if not cpus:
+        raise EvoSceneError("The Ray cluster has no CPUs to work on. Start a worker node, and run the command again.")
+    tally: Any = ray.remote(num_cpus=0)(_Tally).options(scheduling_strategy=_beside_driver()).remote()
+    shared = [ray.put(job)]  # In a list, or Ray would copy it into each worker's arguments.
+
+    rows = [{"outcome": pickle.dumps(Outcome(shard))} for shard in shards]
+    dataset: ray.data.Dataset = ray.data.from_items(rows, override_num_blocks=len(rows))
+    if to_decode := sum(FRAMES not in shard.tars for shard in shards):
+        workers = max(1, min(to_decode, cpus - CPUS_PER_GPU * gpus))
+        dataset = dataset.map(
+            FramesWorker,
+            fn_constructor_args=("frames", shared, tally, environment),
+            compute=ray.data.ActorPoolStrategy(
+                min_size=1, max_size=workers, initial_size=workers, max_tasks_in_flight_per_actor=1
+            ),
+            num_cpus=1,
+        )
+    nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+    workers = min(len(shards), gpus or sum(map(bool, nodes)))
+    at_once = SHARDS_PER_GPU if gpus else 1
+    threads = {"OMP_NUM_THREADS": str(1 if gpus else min(filter(None, nodes)))}
+    dataset = dataset.map(
+        TeacherWorker,
+        fn_constructor_args=("teacher", shared, tally, environment | threads),
+        compute=ray.data.ActorPoolStrategy(
+            min_size=1,
+            max_size=workers,
+            initial_size=workers,
+            max_tasks_in_flight_per_actor=at_once,
+            max_concurrent_calls_per_actor=at_once,
+            enable_true_multi_threading=True,
+        ),
+        num_cpus=0,  # If both stages reserved CPUs, one could hold them all and wait for the other for ever.
+        num_gpus=1 if gpus else 0,
+    )
+    with _every(0.5, lambda: progress.show(ray.get(tally.counts.remote()))):
+        for block in dataset.iter_batches(batch_size=None, prefetch_batches=0):
+            yield from map(pickle.loads, block["outcome"])
+
+
+def _beside_driver() -> Any:
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+
+
+def _quieten() -> None:
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+
+
+@contextmanager
+def _every(seconds: float, action: Callable[[], None]) -> Iterator[None]:
+    stop = threading.Event()
+
+    def repeat() -> None:
+        while not stop.wait(seconds):
+            action()
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+        action()
+    finally:
+        stop.set()
+        thread.join()

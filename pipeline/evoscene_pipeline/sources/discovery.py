@@ -1,0 +1,154 @@
+"""From what the user typed (paths, globs, archives, Hub datasets) to the datasets that lie there."""
+
+import glob
+import os
+import re
+from collections.abc import Container, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
+
+import xxhash
+from tqdm import tqdm
+
+from evoscene_pipeline.sources import FORMATS, archives, hub
+from evoscene_pipeline.sources.recording import BadInput, Dataset, Place
+from evoscene_pipeline.sources.selection import Selection
+from evoscene_schemas.errors import EvoSceneError
+from evoscene_schemas.manifest import MANIFEST, WORKSPACE
+
+MAX_DEPTH = 8
+UNPACKS_AT_ONCE = 4
+
+
+@dataclass
+class Found:
+    datasets: list[Dataset] = field(default_factory=list)
+    problems: dict[Place, str] = field(default_factory=dict)  # Datasets that cannot be opened at all.
+
+
+@dataclass(frozen=True)
+class Finder:
+    selection: Selection
+    scratch: Path
+    options: str = ""  # Whatever else decides what an archive yields.
+    stored_archives: Container[str] = ()  # Fingerprints of those that need not be unpacked again.
+
+    def find(self, sources: Sequence[str]) -> Found:
+        found = Found()
+        for source in sources:
+            if hub.names_a_dataset(source):
+                fetched = hub.download(source, self.selection)
+                self._search(source, fetched.places, found, hub_id=fetched.hub_id, licence=fetched.licence)
+            else:
+                self._search(source, _local_places(source), found)
+        # Overlapping sources, or links, can lead to one dataset twice; single files each add their episode to it.
+        merged: dict[Path, Dataset] = {}
+        for dataset in found.datasets:
+            first = merged.setdefault(dataset.place.path.resolve(), dataset)
+            entries = {entry.number: entry for entry in (*dataset.entries, *first.entries)}
+            chosen = [entries[number] for number in sorted(entries) if number in self.selection]
+            merged[dataset.place.path.resolve()] = replace(first, entries=chosen)
+        if merged and not any(dataset.entries for dataset in merged.values()):
+            numbers = [entry.number for dataset in found.datasets for entry in dataset.entries] or [0]
+            raise EvoSceneError(
+                f"--episodes matches no episode. Those found are numbered from {min(numbers)} to {max(numbers)}."
+            )
+        return Found([dataset for dataset in merged.values() if dataset.entries], found.problems)
+
+    def _search(self, source: str, places: Sequence[Place], found: Found, **origin: str | None) -> None:
+        items = [item for place in places for item in _walk(place, MAX_DEPTH)]
+        if not items:
+            raise EvoSceneError(
+                f"Found no episodes in {source}. Give a LeRobot dataset (the folder with meta/info.json), RoboTwin "
+                "HDF5 files or zarr, a zip or tar.gz of those, or a folder above them."
+            )
+        packed = sum(isinstance(item, Place) for _, item in items)
+        with (
+            ThreadPoolExecutor(UNPACKS_AT_ONCE) as pool,
+            tqdm(total=packed, desc="unpacking", unit="archive", disable=None if packed else True, leave=False) as bar,
+        ):
+            for contents in pool.map(lambda item: self._opened(item[0], item[1], bar), items):
+                for place, item in contents:
+                    if isinstance(item, Dataset):
+                        found.datasets.append(_with_origin(item, origin))
+                    else:
+                        found.problems[place] = str(item)
+
+    def _opened(self, place: Place, item: "_Item", bar: tqdm) -> list[tuple[Place, "_Item"]]:
+        if not isinstance(item, Place):
+            return [(place, item)]
+        try:
+            unpacked = archives.fingerprint(place.path, self.selection)
+            key = xxhash.xxh3_128_hexdigest(f"{unpacked} {self.options}".encode())
+            if key in self.stored_archives:
+                return []
+            inside = _walk(archives.unpack(place, self.scratch / unpacked, self.selection), MAX_DEPTH)
+            contents: list[tuple[Place, _Item]] = [
+                (where, replace(what, archive=key) if isinstance(what, Dataset) else what)
+                for where, what in inside
+                if not isinstance(what, Place)
+            ]
+            return contents or [(place, BadInput(f"{place.path} holds no episodes in a format that can be read"))]
+        except BadInput as problem:
+            return [(place, problem)]
+        finally:
+            bar.update()
+
+
+_Item = Dataset | BadInput | Place  # A place here is an archive that is still packed.
+
+
+def _local_places(source: str) -> list[Place]:
+    typed = Path(source).expanduser()
+    paths = [typed] if typed.exists() else sorted(map(Path, glob.glob(str(typed), recursive=True)), key=_natural)  # noqa: PTH207
+    if not paths:
+        raise EvoSceneError(
+            f"There is no file or folder {source}. Check the path; a Hub dataset is hf://datasets/OWNER/NAME."
+        )
+    # Links are not resolved, so that a link can give a dataset another name.
+    absolute = [Path(os.path.abspath(path)) for path in paths]  # noqa: PTH100
+    return [Place(path, PurePosixPath(path)) for path in absolute]
+
+
+def _walk(place: Place, depth: int) -> Iterator[tuple[Place, _Item]]:
+    if archives.is_archive(place.path):
+        yield place, place
+        return
+    try:
+        if dataset := next(filter(None, (find(place) for find in FORMATS)), None):
+            yield place, dataset
+            return
+    except BadInput as problem:
+        yield place, problem
+        return
+    is_store = (place.path / WORKSPACE).exists() or (
+        (place.path / MANIFEST).exists() and (place.path / "frames").is_dir()
+    )
+    if depth and place.path.is_dir() and not is_store:
+        children = [path for path in place.path.iterdir() if not path.name.startswith((".", "__MACOSX"))]
+        found = {
+            path: list(_walk(place / path.name, depth - 1))
+            for path in sorted(children, key=_natural)
+            if path.is_dir() or archives.is_archive(path)
+        }
+        for path, items in found.items():
+            # An archive that lies beside its own unpacked folder would add every episode twice.
+            if not (archives.is_archive(path) and found.get(path.with_name(archives.stem(path.name)))):
+                yield from items
+
+
+def _natural(path: Path) -> list[int | str]:
+    return [int(part) if position % 2 else part for position, part in enumerate(re.split(r"(\d+)", str(path)))]
+
+
+def _with_origin(dataset: Dataset, origin: dict[str, str | None]) -> Dataset:
+    return replace(dataset, hub_id=origin.get("hub_id"), licence=origin.get("licence") or _card_licence(dataset))
+
+
+def _card_licence(dataset: Dataset) -> str | None:
+    """From the dataset card that comes with a download."""
+    card = dataset.place.path / "README.md"
+    text = card.read_text(encoding="utf-8-sig", errors="replace") if card.is_file() else ""
+    match = re.search(r"""^license:[ \t]*["']?([\w.+-]+)""", text.partition("\n---")[0], re.MULTILINE)
+    return match[1] if match else None

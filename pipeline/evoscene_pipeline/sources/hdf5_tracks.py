@@ -1,0 +1,58 @@
+"""The colour and depth arrays of RoboTwin's HDF5 files."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from evoscene_pipeline.sources import stills
+from evoscene_pipeline.sources.recording import MAX_PIXELS, BadInput, check_size, reading
+from evoscene_schemas.images import MILLIMETRES_PER_METRE
+
+_TRUE_COLOUR_MARK = b"XPL-RGB1"
+
+
+class _Array:
+    def __init__(self, path: Path, array: h5py.Dataset, rows: int) -> None:
+        self.files = (path,)
+        self.path, self.key, self.shape, self.rows = path, array.name, array.shape, rows
+        self.row_bytes = array.nbytes // max(len(array), 1)
+
+    def check(self) -> None:
+        if self.shape[0] != self.rows:
+            raise BadInput(f"{self.path} has {self.shape[0]} frames in {self.key}, but {self.rows} rows of joints")
+        if len(self.shape) > 2:
+            check_size(self.path, *sorted(self.shape[1:])[-2:])
+        if self.row_bytes > 8 * MAX_PIXELS:
+            raise BadInput(f"{self.path} has {self.row_bytes:,} bytes a frame in {self.key}, more than any image")
+
+    def _values(self, rows: range) -> Iterator[tuple[int, np.ndarray]]:
+        with reading(self.path), h5py.File(self.path, locking=False) as file:
+            array = file[self.key]
+            yield from ((row, array[row]) for row in rows)
+
+
+class Hdf5Images(_Array):
+    """Plain arrays are true RGB. JPEGs are not, unless marked: RoboTwin handed RGB to an encoder that expects BGR."""
+
+    def __init__(self, path: Path, array: h5py.Dataset, rows: int, written_by_robotwin: bool) -> None:
+        super().__init__(path, array, rows)
+        self.written_by_robotwin = written_by_robotwin
+
+    def read(self, rows: range) -> Iterator[np.ndarray]:
+        for row, value in self._values(rows):
+            yield stills.from_array(self.path, value) if value.ndim > 1 else self._decoded(value.tobytes(), row)
+
+    def _decoded(self, encoded: bytes, row: int) -> np.ndarray:
+        image = stills.open_image(self.path, encoded, row)
+        # Old and new frames can share a file, so each one is asked.
+        marked = any(kind == "COM" and _TRUE_COLOUR_MARK in text for kind, text in getattr(image, "applist", ()))
+        rgb = stills.to_rgb(self.path, image, row)
+        return rgb[..., ::-1] if self.written_by_robotwin and not marked else rgb
+
+
+class Hdf5Depth(_Array):
+    def read(self, rows: range) -> Iterator[np.ndarray]:
+        for _, millimetres in self._values(rows):
+            yield millimetres.reshape(millimetres.shape[:2]) / MILLIMETRES_PER_METRE

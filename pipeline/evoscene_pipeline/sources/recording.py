@@ -1,0 +1,141 @@
+"""What every format gives the pipeline. A format is a module with `find(place) -> Dataset | None`."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path, PurePosixPath
+from typing import Protocol
+
+import numpy as np
+
+from evoscene_schemas.errors import EvoSceneError
+from evoscene_schemas.robot import Dimension, Kind, Signals
+from evoscene_schemas.rows import Rows
+
+# Limits, far above real data, so that a wrong or hostile header cannot use up the machine.
+MAX_PIXELS = 8192 * 4096
+MAX_FRAMES = 500_000
+MAX_SIGNAL_WIDTH = 1024  # A wider column is a point cloud or a picture, and stays out of the index.
+
+
+class BadInput(EvoSceneError):
+    """A problem with one episode, or with one dataset's files, which `--skip-bad-episodes` can leave out."""
+
+
+class Track(Protocol):
+    """One camera of one episode."""
+
+    @property
+    def files(self) -> Sequence[Path]: ...
+
+    def check(self) -> None:
+        """Raises `BadInput` unless there is a frame for each row, as far as can be told without decoding."""
+
+    def read(self, rows: range) -> Iterator[np.ndarray]:
+        """True RGB as uint8 [height, width, 3], or depth in metres [height, width] with 0 for a hole."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recording:
+    """One episode, with its rows in memory and its pixels still on disk."""
+
+    file: Path  # Of its rows, for messages.
+    rows: Rows  # Its text column "task" is the default instruction.
+    dimensions: Signals
+    cameras: dict[str, Track]
+    depths: dict[str, Track] = field(default_factory=dict)  # By the key of the camera that it is aligned with.
+    state: tuple[str, ...] = ()  # The signals to take, where the format knows better than the usual names.
+    action: tuple[str, ...] = ()
+    robot: str | None = None
+    fps: float | None = None
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An episode that has not been opened yet. It travels to the workers, so `open` must pickle."""
+
+    number: int
+    open: Callable[[], Recording]
+
+
+@dataclass(frozen=True)
+class Place:
+    """A file or folder, and the path that the user knows it by: they differ inside an archive or a download."""
+
+    path: Path
+    label: PurePosixPath
+
+    def __truediv__(self, name: str) -> "Place":
+        return Place(self.path / name, self.label / name)
+
+    def reword(self, message: str, name: object = None) -> str:
+        """Speaks of this place by its label, or by `name`."""
+        return message.replace(str(self.path), str(name or self.label))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dataset:
+    place: Place
+    format: str
+    entries: Sequence[Entry]
+    name_parts: int = 1  # How many of the label's last parts name it.
+    notes: tuple[str, ...] = ()
+    hub_id: str | None = None
+    licence: str | None = None
+    archive: str | None = None  # The fingerprint of the archive that it came out of.
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Names the file in whatever a format's library raises, since each has errors of its own for a damaged one."""
+    try:
+        yield
+    except (EvoSceneError, MemoryError):
+        raise
+    except FileNotFoundError:
+        raise BadInput(f"{path} is missing") from None
+    except Exception as error:
+        raise BadInput(f"{path} is damaged or not laid out as expected ({type(error).__name__}: {error})") from error
+
+
+def check_length(path: Path, frames: int) -> None:
+    if frames < 1:
+        raise BadInput(f"{path} holds no row with an action for this episode")
+    if frames > MAX_FRAMES:
+        raise BadInput(f"{path} has {frames:,} rows in one episode, and the limit is {MAX_FRAMES:,}")
+
+
+def check_size(path: Path, height: int, width: int) -> None:
+    if height * width > MAX_PIXELS:
+        raise BadInput(f"{path} has images of {width}x{height}, and the limit is {MAX_PIXELS:,} pixels")
+
+
+def episode_number(name: str) -> int | None:
+    """Of a file or folder named in any of the usual ways: episode7, episode_7, episode_000007.mp4."""
+    match = re.fullmatch(r"episode[_-]?(\d+)(\.\w+)?", name)
+    return int(match[1]) if match else None
+
+
+def task_from_name(name: str) -> str:
+    """For an episode with no text: `beat_block_hammer` says "beat block hammer"."""
+    return " ".join(name.replace("_", " ").split())
+
+
+@cache
+def dimensions(key: str, names: tuple[str, ...], kind: Kind | None = None) -> tuple[Dimension, ...]:
+    """Tells grippers and velocities by name. Cached, so that thousands of episodes share one description."""
+    return tuple(Dimension(name=name, kind=kind or _kind(f"{key} {name}")) for name in names)
+
+
+def numbered(key: str, width: int) -> tuple[str, ...]:
+    return (key,) if width == 1 else tuple(f"{key}[{position}]" for position in range(width))
+
+
+def _kind(name: str) -> Kind:
+    words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
+    if words & {"vel", "qvel", "velocity", "velocities", "twist"}:
+        return "velocity"
+    return "gripper" if "gripper" in words else "position"

@@ -1,0 +1,209 @@
+"""RoboTwin 2.0 HDF5 files: the classic layout, the 2026 one, and the ALOHA-style files that its converters make."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path, PurePosixPath
+
+import h5py
+import numpy as np
+
+from evoscene_pipeline.sources.hdf5_tracks import Hdf5Depth, Hdf5Images
+from evoscene_pipeline.sources.recording import (
+    MAX_SIGNAL_WIDTH,
+    BadInput,
+    Dataset,
+    Entry,
+    Place,
+    Recording,
+    Track,
+    check_length,
+    dimensions,
+    episode_number,
+    numbered,
+    reading,
+    task_from_name,
+)
+from evoscene_pipeline.sources.text import read_json
+from evoscene_schemas.robot import Signals
+from evoscene_schemas.rows import PHRASING_SEPARATOR, Rows
+
+ROWS_PER_SECOND = 250 / 15  # Every 15th physics step. The 15, 30 and 50 found in its files are only labels.
+STATE, ACTION = "observation.state", "action"  # As its LeRobot export names them, so that all its formats mix.
+_ROBOTS = re.compile(r"(aloha[-_]agilex|arx[-_]x5|franka|piper|ur5)(?:_(?:clean|randomized)_\d+)?")
+_SUFFIXES = (".hdf5", ".h5")
+
+
+def find(place: Place) -> Dataset | None:
+    if place.path.is_file():
+        files = [place.path] if place.path.suffix in _SUFFIXES else []
+        place = Place(place.path.parent, place.label.parent)
+    else:
+        patterns = ("episode*", "data/episode*", "episode*/episode*")
+        found = (path for pattern in patterns for path in place.path.glob(pattern) if path.suffix in _SUFFIXES)
+        files = [path for path in found if episode_number(path.name) is not None]
+    if not files:
+        return None
+    if place.path.name == "data" or episode_number(place.path.name) is not None:
+        place = Place(place.path.parent, place.label.parent)  # The same name, wherever in the tree the user points.
+    entries = [Entry(episode_number(path.name) or 0, partial(_open, path, place.label)) for path in files]
+    return Dataset(place=place, format="RoboTwin HDF5", entries=entries, name_parts=2)
+
+
+def joint_signals(state: np.ndarray, action: np.ndarray, arms: Sequence[int] | None) -> tuple[dict, Signals]:
+    """The state and action signals of two arms, each followed by its gripper. Unless known, the arms are alike."""
+    if arms is None and state.shape[1] % 2 == 0:
+        arms = [state.shape[1] // 2 - 1] * 2
+    sides = zip(("left", "right"), arms or (), strict=False)
+    names = tuple(name for side, joints in sides for name in (*numbered(f"{side}_arm", joints), f"{side}_gripper"))
+    signals = {STATE: state, ACTION: action}
+    return signals, {
+        key: dimensions(key, names if len(names) == values.shape[1] else numbered(key, values.shape[1]))
+        for key, values in signals.items()
+    }
+
+
+def task_of(label: PurePosixPath) -> str:
+    """From `<task>/<config>`, `sim-<task>/<config>-<n>` or `<task>-<config>-<n>`."""
+    if (converted := re.fullmatch(r"(.+)-\w+-\d+(\.zarr)?", label.name)) and not label.parent.name.startswith("sim-"):
+        return task_from_name(converted[1])
+    is_config = re.match(r"demo_|.*-\d+$", label.name) or _ROBOTS.fullmatch(label.name)
+    return task_from_name(label.parent.name.removeprefix("sim-") if is_config else label.name.removesuffix(".zarr"))
+
+
+@dataclass(frozen=True)
+class _Layout:
+    state: np.ndarray
+    action: np.ndarray
+    arms: Sequence[int] | None
+    cameras: dict[str, tuple[str, str | None]]  # The keys of each camera's colour and depth.
+    stored_rows: int  # One more than there are actions, in the classic layout.
+    instructions: dict[str, list[str]]
+    written_by_robotwin: bool = True
+
+
+def _open(path: Path, label: PurePosixPath) -> Recording:
+    with reading(path), h5py.File(path, locking=False) as file:
+        if "joint_action" in file:
+            layout = _classic(path, file)
+        elif "vision" in file:
+            layout = _from_2026(path, file)
+        elif "observations" in file:
+            layout = _aloha_style(path, file)
+        else:
+            raise BadInput(f"{path} is in none of RoboTwin's layouts: its groups are {', '.join(file) or 'none'}")
+        length = len(layout.action)
+        check_length(path, length)
+        signals, described = joint_signals(layout.state, layout.action, layout.arms)
+        for key, values in _numeric(file, layout.stored_rows).items():
+            signals.setdefault(key, values[:length])
+            if layout.stored_rows > length and not key.startswith("observation/"):
+                signals[f"next/{key}"] = values[1:]  # So that any of them can be chosen as the action.
+        cameras: dict[str, Track] = {}
+        depths: dict[str, Track] = {}
+        for camera, (colour, depth) in layout.cameras.items():
+            cameras[camera] = Hdf5Images(path, file[colour], layout.stored_rows, layout.written_by_robotwin)
+            if depth and depth in file:
+                depths[camera] = Hdf5Depth(path, file[depth], layout.stored_rows)
+
+    wordings = {key: dict.fromkeys(filter(str.strip, texts)) for key, texts in layout.instructions.items()}
+    texts = {key: PHRASING_SEPARATOR.join(found) for key, found in wordings.items() if found}
+    robot = _ROBOTS.fullmatch(label.name)
+    return Recording(
+        file=path,
+        rows=Rows(
+            signals,
+            {key: [text] * length for key, text in ({"task": task_of(label)} | texts).items()},
+            np.ones(length, bool),
+        ),
+        dimensions={key: dimensions(key, numbered(key, values.shape[1])) for key, values in signals.items()}
+        | described,
+        cameras=cameras,
+        depths=depths,
+        robot=robot[1].replace("_", "-") if robot else None,
+        fps=ROWS_PER_SECOND if layout.written_by_robotwin else None,
+        notes=() if "task" in texts else (f"no instruction, so the folder's name is used: {task_of(label)!r}",),
+    )
+
+
+def _classic(path: Path, file: h5py.File) -> _Layout:
+    """There is no action array: the action at row t is the joints at row t + 1."""
+    group = file["joint_action"]
+    keys = [f"{side}_{part}" for side in ("left", "right") for part in ("arm", "gripper")]
+    parts = [_matrix(path, group[key]) for key in keys] if all(key in group for key in keys) else None
+    joints = _matrix(path, group["vector"]) if "vector" in group or not parts else np.concatenate(parts, axis=1)
+    seen = _instructions(path.parent.parent / "instructions" / f"{path.stem}.json", task="seen", unseen_task="unseen")
+    arms = [parts[0].shape[1], parts[2].shape[1]] if parts else None
+    return _Layout(joints[:-1], joints[1:], arms, _cameras(file, "observation", "rgb", "depth"), len(joints), seen)
+
+
+def _from_2026(path: Path, file: h5py.File) -> _Layout:
+    """Its actions are already shifted."""
+    keys = [f"{side}_{part}_joint_states" for side in ("left", "right") for part in ("arm", "ee")]
+    state, action = ([_matrix(path, file[group][key]) for key in keys] for group in ("state", "action"))
+    if "instructions" in file:
+        texts = json.loads(file["instructions"][()])
+    else:
+        texts = [file["instruction"][()].decode()] if "instruction" in file else []
+    return _Layout(
+        np.concatenate(state, axis=1),
+        np.concatenate(action, axis=1),
+        [state[0].shape[1], state[2].shape[1]],
+        _cameras(file, "vision", "colors", "depths"),
+        len(action[0]),
+        {"task": _strings(path, texts)},
+    )
+
+
+def _aloha_style(path: Path, file: h5py.File) -> _Layout:
+    group, action = file["observations"], _matrix(path, file["action"])
+    by_robotwin = "left_arm_dim" in group
+    arms = [int(np.ravel(group[f"{side}_arm_dim"])[0]) for side in ("left", "right")] if by_robotwin else None
+    cameras: dict[str, tuple[str, str | None]] = {
+        name: (f"observations/images/{name}", None) for name in group["images"]
+    }
+    texts = _instructions(path.with_name("instructions.json"), task="instructions")
+    return _Layout(_matrix(path, group["qpos"]), action, arms, cameras, len(action), texts, by_robotwin)
+
+
+def _cameras(file: h5py.File, group: str, colour: str, depth: str) -> dict[str, tuple[str, str | None]]:
+    names = [name for name in file[group] if f"{group}/{name}/{colour}" in file]
+    return {name: (f"{group}/{name}/{colour}", f"{group}/{name}/{depth}") for name in names}
+
+
+def _instructions(path: Path, **keys: str) -> dict[str, list[str]]:
+    if not path.exists():  # RoboTwin writes no file when none of its templates fits.
+        return {}
+    with reading(path):
+        lists = read_json(path)
+        return {name: _strings(path, lists.get(key, [])) for name, key in keys.items()}
+
+
+def _strings(path: Path, texts: object) -> list[str]:
+    texts = [texts] if isinstance(texts, str) else texts
+    if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
+        raise BadInput(f"{path} has instructions that are not a list of strings")
+    return texts
+
+
+def _matrix(path: Path, array: h5py.Dataset) -> np.ndarray:
+    check_length(path, len(array))
+    if (width := math.prod(array.shape[1:])) > MAX_SIGNAL_WIDTH:
+        raise BadInput(f"{path} has {width:,} values a row in {array.name}, and the limit is {MAX_SIGNAL_WIDTH:,}")
+    return array[()].reshape(len(array), -1)
+
+
+def _numeric(file: h5py.File, rows: int) -> dict[str, np.ndarray]:
+    """Every array with a few numbers for each row: poses, camera matrices, single arms."""
+    found = {}
+
+    def take(key: str, item: h5py.HLObject) -> None:
+        is_numbers = isinstance(item, h5py.Dataset) and item.shape[:1] == (rows,) and item.dtype.kind in "fi"
+        if is_numbers and 0 < math.prod(item.shape[1:]) <= MAX_SIGNAL_WIDTH and "depth" not in key:
+            found[key] = item[()].reshape(rows, -1)
+
+    file.visititems(take)
+    return found

@@ -1,0 +1,107 @@
+"""The zarr stores that RoboTwin makes for diffusion policy: all episodes end to end, in true RGB, with no text."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise, product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from evoscene_pipeline.sources import stills
+from evoscene_pipeline.sources.recording import (
+    MAX_SIGNAL_WIDTH,
+    BadInput,
+    Dataset,
+    Entry,
+    Place,
+    Recording,
+    Track,
+    check_length,
+    check_size,
+    dimensions,
+    numbered,
+    reading,
+)
+from evoscene_pipeline.sources.robotwin import ROWS_PER_SECOND, joint_signals, task_of
+from evoscene_schemas.rows import Rows
+
+
+def find(place: Place) -> Dataset | None:
+    if not (place.path / "meta" / "episode_ends").is_dir():
+        return None
+    if not (place.path / "data").is_dir():
+        raise BadInput(f"{place.path} has no data group, only metadata. Copy or download the whole store")
+    with reading(place.path):
+        ends = [0, *map(int, _group(place.path, "meta")["episode_ends"][:])]
+    task = task_of(place.label)
+    entries = [Entry(n, partial(_open, place.path, range(*span), task)) for n, span in enumerate(pairwise(ends))]
+    note = f"it holds no instruction, so its name is used: {task!r}"
+    return Dataset(place=place, format="RoboTwin zarr", entries=entries, notes=(note,))
+
+
+def _group(root: Path, name: str) -> Any:
+    import zarr  # Slow to import, and most builds never need it.
+
+    return zarr.open_group(root / name, mode="r")
+
+
+def _open(root: Path, rows: range, task: str) -> Recording:
+    check_length(root, len(rows))
+    with reading(root):
+        arrays = {key: _Slice(root / "data" / key, array, rows) for key, array in _group(root, "data").arrays()}
+        cameras: dict[str, Track] = {key: arrays[key] for key in sorted(arrays) if arrays[key].array.ndim == 4}
+        if not cameras:
+            raise BadInput(f"{root} holds no images, only {', '.join(arrays)}. Build from the HDF5 files instead")
+        others = {key: arrays[key].matrix() for key in sorted(arrays) if arrays[key].is_signal}
+        signals, described = joint_signals(others.pop("state"), others.pop("action"), arms=None)
+    return Recording(
+        file=root,
+        rows=Rows(others | signals, {"task": [task] * len(rows)}, np.ones(len(rows), bool)),
+        dimensions={key: dimensions(key, numbered(key, values.shape[1])) for key, values in others.items()} | described,
+        cameras=cameras,
+        fps=ROWS_PER_SECOND,
+    )
+
+
+@dataclass(frozen=True)
+class _Slice:
+    """One episode's rows of an array."""
+
+    path: Path
+    array: Any
+    rows: range
+
+    @property
+    def is_signal(self) -> bool:
+        array = self.array
+        return array.ndim < 4 and array.dtype.kind in "fiu" and 0 < math.prod(array.shape[1:]) <= MAX_SIGNAL_WIDTH
+
+    @property
+    def files(self) -> list[Path]:
+        first, *others = self.array.shards or self.array.chunks
+        spans = [range(self.rows[0] // first, self.rows[-1] // first + 1)]
+        spans += [range(math.ceil(size / chunk)) for size, chunk in zip(self.array.shape[1:], others, strict=True)]
+        return [self.path / self.array.metadata.encode_chunk_key(position) for position in product(*spans)]
+
+    def check(self) -> None:
+        if self.array.shape[0] < self.rows.stop:
+            raise BadInput(f"{self.path} has {self.array.shape[0]} rows, but the episode ends at {self.rows.stop}")
+        if self.array.ndim == 4:
+            check_size(self.path, *sorted(self.array.shape[1:])[-2:])
+        for file in self.files:
+            if not file.exists():  # Zarr would read it as zeros.
+                raise BadInput(f"{file} is missing")
+
+    def matrix(self) -> np.ndarray:
+        self.check()
+        return self.array[self.rows.start : self.rows.stop].reshape(len(self.rows), -1)
+
+    def read(self, rows: range) -> Iterator[np.ndarray]:
+        start, stop, chunk = self.rows.start + rows.start, self.rows.start + rows.stop, self.array.chunks[0]
+        with reading(self.path):
+            for first in range(start - start % chunk, stop, chunk):  # Each chunk is decompressed once.
+                for pixels in self.array[max(first, start) : min(first + chunk, stop)]:
+                    yield stills.from_array(self.path, pixels)

@@ -1,0 +1,30 @@
+"""`--episodes 0-9,12`: episodes by the numbers that their source gives them."""
+
+import re
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from evoscene_pipeline.sources.recording import episode_number
+from evoscene_schemas.errors import EvoSceneError
+
+
+@dataclass(frozen=True)
+class Selection:
+    spans: tuple[range, ...] = ()  # None given means all.
+
+    @classmethod
+    def parse(cls, text: str | None) -> "Selection":
+        spans = []
+        for part in [] if text is None else text.split(","):
+            match = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", part)
+            if not match or not (span := range(int(match[1]), int(match[2] or match[1]) + 1)):
+                raise EvoSceneError(f"--episodes cannot read {part!r}. Give numbers and rising ranges, as in 0-9,12.")
+            spans.append(span)
+        return cls(tuple(spans))
+
+    def __contains__(self, number: object) -> bool:
+        return not self.spans or any(number in span for span in self.spans)
+
+    def may_need(self, path: PurePosixPath) -> bool:
+        """False for a file that its name gives to an episode which was not asked for."""
+        return all(number in self for number in map(episode_number, path.parts) if number is not None)

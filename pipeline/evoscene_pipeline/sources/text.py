@@ -1,0 +1,45 @@
+"""JSON and JSON Lines metadata, as editors and other systems save it."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from evoscene_pipeline.sources.recording import BadInput, reading
+
+T = TypeVar("T")
+
+
+def read_json(path: Path) -> Any:
+    return _parse(path, _text(path), first_line=1)
+
+
+def read_lines(path: Path, take: Callable[[Any], T]) -> list[T]:
+    """`take` picks what is needed from each line's object."""
+    taken = []
+    # Not `splitlines`, which also splits at characters that JSON allows inside a string.
+    for number, line in enumerate(_text(path).split("\n"), start=1):
+        if not line.strip():
+            continue
+        try:
+            taken.append(take(_parse(path, line, number)))
+        except (KeyError, TypeError, ValueError) as error:
+            raise BadInput(f"{path}, line {number}: a field is missing or has the wrong type ({error})") from None
+    return taken
+
+
+def _text(path: Path) -> str:
+    with reading(path):
+        try:
+            return path.read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError as error:
+            line = error.object.count(b"\n", 0, error.start) + 1
+            raise BadInput(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8") from None
+
+
+def _parse(path: Path, text: str, first_line: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        line = first_line + error.lineno - 1
+        raise BadInput(f"{path}, line {line}: this is not valid JSON ({error.msg}, column {error.colno})") from None

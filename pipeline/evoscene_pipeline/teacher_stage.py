@@ -1,0 +1,161 @@
+"""Stage two, on a GPU if there is one: runs each teacher over a shard's `frames` tar.
+
+    reading thread ─▶ decoding threads ─▶ device thread ─▶ calling thread
+    tar, checksum     WebP to pixels      teacher, codec    checks, tar, checksums
+
+Each step works a few batches ahead of the next, so the device need not wait and memory stays flat.
+"""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from jaxtyping import Float, UInt8
+from torch import Tensor
+
+import evoscene_teachers
+from evoscene_pipeline.job import Advance, Job, Outcome
+from evoscene_pipeline.parallel import map_ahead, read_ahead
+from evoscene_schemas import codec
+from evoscene_schemas.errors import EvoSceneError
+from evoscene_schemas.folder import Folder
+from evoscene_schemas.images import decode_depth, decode_image
+from evoscene_schemas.index import damaged
+from evoscene_schemas.manifest import FRAMES, Shard
+from evoscene_schemas.rows import FrameInfo, depth_member, image_member
+from evoscene_schemas.tars import read_records
+from evoscene_schemas.writer import Features, write_features
+
+FRAMES_PER_BATCH = {"cuda": 16, "cpu": 2}
+DECODING_THREADS = 3
+AHEAD = 2
+
+TarRecord = dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class _Batch:
+    infos: Sequence[FrameInfo]  # Of consecutive records; the tensors hold only those that need features.
+    images: UInt8[Tensor, "frame view size size 3"]
+    depth: Float[Tensor, "frame view size size"] | None
+
+
+@dataclass(frozen=True)
+class _Result:
+    infos: Sequence[FrameInfo]
+    packed: UInt8[Tensor, "frame row_bytes"]
+    errors: Float[Tensor, "frame 2"]
+    copied: torch.cuda.Event | None = None  # The tensors may be read once this has passed.
+
+
+class TeacherStage:
+    """Several threads may call it at once, which fills the device's pauses between one tar and the next."""
+
+    def __init__(self, job: Job, advance: Advance) -> None:
+        self.job, self.advance, self.folder = job, advance, Folder(job.store)
+        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.batch_size = FRAMES_PER_BATCH[self.device.type]
+        self.teachers: dict[str, evoscene_teachers.Teacher] = {}
+        self.decoders = ThreadPoolExecutor(DECODING_THREADS)
+        self.device_thread = ThreadPoolExecutor(
+            1, initializer=torch.set_num_threads, initargs=(torch.get_num_threads(),)
+        )
+
+    def __call__(self, shard: Shard) -> Outcome:
+        for column in self.job.missing(shard):
+            tar = write_features(self.folder, self.job.plan, shard, column, self._features(shard, column))
+            shard = shard.replace(tars={**shard.tars, column: tar})
+        return Outcome(shard)
+
+    def _features(self, shard: Shard, column: str) -> Iterator[Features | None]:
+        teacher = self.device_thread.submit(self._teacher, column).result()
+        groups = read_ahead(self._groups(shard), AHEAD)
+        batches = map_ahead(
+            self.decoders, partial(self._decode, shard, teacher.uses_sensor_depth), groups, DECODING_THREADS
+        )
+        for result in map_ahead(self.device_thread, partial(self._run, column), batches, AHEAD):
+            if result.copied:
+                result.copied.synchronize()
+            outputs = zip(result.packed.numpy(), result.errors.tolist(), strict=True)
+            for info in result.infos:
+                yield self._checked(column, info, *next(outputs)) if info["has_features"] else None
+            self.advance(column, len(result.infos))
+
+    def _teacher(self, column: str) -> evoscene_teachers.Teacher:
+        if column not in self.teachers:
+            recipe, sensor_depth = self.job.teachers[column], self.job.plan.settings.sensor_depth
+            self.teachers[column] = evoscene_teachers.load(
+                recipe.reference, recipe.weights, self.device, sensor_depth=sensor_depth
+            )
+        return self.teachers[column]
+
+    def _groups(self, shard: Shard) -> Iterator[tuple[list[FrameInfo], list[TarRecord]]]:
+        """Consecutive frames, and the records of the batch among them that needs features."""
+        infos, needed = [], []
+        for record in read_records(self.folder, shard, FRAMES):
+            with self._reading(shard):
+                infos.append(info := json.loads(record["json"]))
+                if info["has_features"]:
+                    needed.append(record)
+            if len(needed) >= self.batch_size:
+                yield infos, needed
+                infos, needed = [], []
+        yield infos, needed
+
+    def _decode(self, shard: Shard, with_depth: bool, group: tuple[list[FrameInfo], list[TarRecord]]) -> _Batch:
+        (infos, records), settings = group, self.job.plan.settings
+        shape = (len(records), len(settings.views), settings.image_size, settings.image_size)
+        pinned = self.device.type == "cuda"
+        images = torch.empty((*shape, 3), dtype=torch.uint8, pin_memory=pinned)
+        depth = torch.empty(shape, pin_memory=pinned) if with_depth else None
+        with self._reading(shard):
+            for frame, view in np.ndindex(shape[:2]):
+                images.numpy()[frame, view] = decode_image(records[frame][image_member(settings.views[view])])
+                if depth is not None:
+                    depth.numpy()[frame, view] = decode_depth(records[frame][depth_member(settings.views[view])])
+        return _Batch(infos, images, depth)
+
+    @contextmanager
+    def _reading(self, shard: Shard) -> Iterator[None]:
+        """The tar's checksum comes only at its end, and damage can trip a decoder before that."""
+        try:
+            yield
+        except (OSError, ValueError, KeyError):
+            raise damaged(self.folder, shard.path(FRAMES), "is damaged") from None
+
+    def _run(self, column: str, batch: _Batch) -> _Result:
+        packing, pinned = self.job.plan.packing(column), self.device.type == "cuda"
+        packed = torch.empty((len(batch.images), packing.row_bytes), dtype=torch.uint8, pin_memory=pinned)
+        errors = torch.empty((len(batch.images), 2), pin_memory=pinned)
+        done = 0
+        while done < len(packed):
+            frames = slice(done, done + self.batch_size)
+            try:
+                images = batch.images[frames].to(self.device, non_blocking=True).permute(0, 1, 4, 2, 3)
+                features = self.teachers[column](images, None if batch.depth is None else batch.depth[frames])
+                encoded = codec.encode(features, packing)
+                errors[frames].copy_(codec.squared_error(features, codec.decode(encoded, packing)), non_blocking=True)
+                packed[frames].copy_(encoded, non_blocking=True)
+                done = frames.stop
+            except torch.OutOfMemoryError:
+                if self.batch_size == 1:
+                    raise EvoSceneError(
+                        f"{column} does not fit in GPU memory, even for one frame. Free the GPU."
+                    ) from None
+                self.batch_size //= 2
+        return _Result(batch.infos, packed, errors, torch.cuda.current_stream().record_event() if pinned else None)
+
+    def _checked(self, column: str, info: FrameInfo, packed: np.ndarray, errors: Sequence[float]) -> Features:
+        # A NaN or an infinity anywhere in the features, or in what they decode to, reaches these sums.
+        if not all(map(math.isfinite, errors)):
+            raise EvoSceneError(
+                f"The teacher {column} gave a non-finite feature for episode {info['episode']}, frame {info['frame']}. "
+                "Check its weights and that frame; the shards that are finished are kept."
+            )
+        return Features(packed, *errors)

@@ -1,0 +1,49 @@
+"""From --teacher and --weights to the store's columns."""
+
+from evoscene_pipeline.job import TeacherRecipe
+from evoscene_pipeline.request import Request
+from evoscene_schemas.errors import EvoSceneError
+from evoscene_schemas.manifest import FRAMES, INDEX, Column, Manifest, Settings
+from evoscene_schemas.packing import Codec
+from evoscene_schemas.teacher import TeacherCard
+
+_BUILT_IN_NETWORKS = ("pi3", "pi3x", "lingbot-depth", "moge", "dinov2")
+
+
+def outlined_columns(request: Request, base: Manifest | None) -> dict[str, Column]:
+    """Sizes alone, with no weights fetched. A column that the store has is taken to be the same."""
+    import evoscene_teachers  # It imports torch, which the checks on the episodes do without.
+
+    outlines = [evoscene_teachers.outline(name, request.weights) for name in dict.fromkeys(request.teachers)]
+    names = [outline.name for outline in outlines]
+    if clashes := {name for name in names if names.count(name) > 1 or name in (FRAMES, INDEX)}:
+        raise EvoSceneError(f"The column name {clashes.pop()} is taken. Give your teacher's class another `name`.")
+    networks = dict.fromkeys([*_BUILT_IN_NETWORKS, *(network for outline in outlines for network in outline.networks)])
+    if unknown := [network for network in request.weights if network not in networks]:
+        raise EvoSceneError(f"--weights names no network called {unknown[0]!r}. Choose from {', '.join(networks)}.")
+
+    columns = {}
+    for outline in outlines:
+        card = TeacherCard(**outline.model_dump(exclude={"networks"}), weights={}, preprocessing={})
+        stored = base.columns.get(card.name) if base else None
+        columns[card.name] = Column(teacher=stored.teacher if stored else card, codec=_codec(request, base, card.name))
+    return columns
+
+
+def prepared_columns(
+    request: Request, base: Manifest | None, settings: Settings
+) -> tuple[dict[str, Column], dict[str, TeacherRecipe]]:
+    """Fetches, checks and hashes every checkpoint here, because a worker that fails to start explains nothing."""
+    import evoscene_teachers
+
+    outlined_columns(request, base)
+    columns, recipes = {}, {}
+    for reference in dict.fromkeys(request.teachers):
+        found = evoscene_teachers.describe(reference, request.weights, settings.sensor_depth)
+        columns[found.card.name] = Column(teacher=found.card, codec=_codec(request, base, found.card.name))
+        recipes[found.card.name] = TeacherRecipe(reference, found.weights)
+    return columns, recipes
+
+
+def _codec(request: Request, base: Manifest | None, column: str) -> Codec:
+    return request.codec or (base.columns[column].codec if base and column in base.columns else "int8")
