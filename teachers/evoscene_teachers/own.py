@@ -141,8 +141,8 @@ def _import_class(reference: str) -> type[Teacher]:
     kind = getattr(module, class_name, None)
     if not (isinstance(kind, type) and issubclass(kind, Teacher)):
         raise EvoSceneError(
-            f"{getattr(module, '__file__', None) or location} has no subclass of evoscene_teachers.Teacher called {class_name!r}. "
-            "Check the name after the colon and the class's base."
+            f"{getattr(module, '__file__', None) or location} has no subclass of evoscene_teachers.Teacher called "
+            f"{class_name!r}. Check the name after the colon and the class's base."
         )
     if kind.encode is Teacher.encode or kind.forward is not Teacher.forward:
         raise EvoSceneError(

@@ -94,6 +94,8 @@ def test_blocks_share_whole_graphs_across_batch_sizes(tiny):
     for teacher in teachers:
         teacher(frames[:1])
     assert counter.frame_count == graphs + 1  # PyTorch treats a size of 1 apart, which Pi3 has across views.
+    with_holes = teachers[1](IMAGES, depth=DEPTH)[0]  # Takes the block past the 8 graphs that PyTorch allows.
+    assert golden_error(with_holes, "lingbot-depth", "features_masked") < EXACT
 
 
 def hollow_checkpoint(folder, network):
