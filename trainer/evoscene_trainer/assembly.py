@@ -52,7 +52,7 @@ def speed_up(model: Objective, recompute: bool, compiler: Callable[[Callable], C
     """Block by block, so that one compiled graph serves all equal blocks. FSDP's hooks stay outside."""
     for block in model.modules():
         if isinstance(block, Layer | VisionBlock):
-            forward = compiler(block.forward) if compiler else block.forward
+            forward: Callable = compiler(block.forward) if compiler else block.forward
             block.forward = partial(recomputed, forward) if recompute else forward  # type: ignore[method-assign]
     if compiler:
         # One Layer serves the prefix, the prior, the expert and the predictor, each at a few prompt lengths.

@@ -93,7 +93,7 @@ class Optimizer(Section):
 
 class Lora(Section):
     rank: NonNegativeInt = 0  # With 0, all weights train.
-    alpha: PositiveFloat = 32.0
+    alpha: PositiveInt = 32
 
 
 class Runtime(Section):

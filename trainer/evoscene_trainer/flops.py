@@ -5,6 +5,7 @@ from torch import nn
 
 from evoscene_trainer.objective.objective import Objective
 from evoscene_trainer.policy.architecture import MERGE
+from evoscene_trainer.policy.vision import VisionBlock
 
 # Dense bf16 TFLOP/s from the makers' data sheets. The first name found in the device's counts.
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "B200": 2250, "A100": 312, "4090": 165}
@@ -25,7 +26,7 @@ class FlopCounter:
         self._language, self._expert = _per_token(policy.layers), _per_token(policy.expert.layers)
         self._predictor = _per_token(model.predictor) if model.shape.slots else 0
         patches = model.shape.tokens_per_view * MERGE**2
-        keys = sum(patches / block.windows for block in policy.vision.blocks)  # type: ignore[operator]
+        keys = sum(patches / block.windows for block in model.modules() if isinstance(block, VisionBlock))
         per_patch = _per_token(policy.vision.blocks) + 12 * keys * model.shape.backbone.vision_width
         self._view = patches * per_patch + model.shape.tokens_per_view * _per_token(policy.vision.merger)
 

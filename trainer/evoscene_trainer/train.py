@@ -19,7 +19,7 @@ from evoscene_trainer.learner import Report
 from evoscene_trainer.monitor import Monitor, open_log
 from evoscene_trainer.optimizer import learning_rate
 from evoscene_trainer.planning import total_steps
-from evoscene_trainer.ranks import join_ranks
+from evoscene_trainer.ranks import Ranks, join_ranks
 from evoscene_trainer.run import RunFolder
 from evoscene_trainer.session import Session, start
 
@@ -63,10 +63,7 @@ def _loop(session: Session, steps: int) -> tuple[int, int]:
         for step in range(done + 1, steps + 1):
             rate = learning_rate(config.optimizer, step, steps)
             report = learner.step(batches, rate)
-            # Any rank's signal stops them all after the same step.
-            votes = torch.tensor([number in caught for number in STOP_SIGNALS]).int()
-            votes = ranks.sum(votes.to(ranks.device, non_blocking=True)).tolist()
-            stopped_by = next((number for number, vote in zip(STOP_SIGNALS, votes, strict=True) if vote), 0)
+            stopped_by = _agreed_signal(caught, ranks)
             report = report._replace(errors=report.errors.cpu(), gradient_norm=report.gradient_norm.cpu())
             if not (report.errors.isfinite().all() and report.gradient_norm.isfinite()):
                 saver.wait()
@@ -102,6 +99,12 @@ def _caught_signals() -> Iterator[set[int]]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+def _agreed_signal(caught: set[int], ranks: Ranks) -> int:
+    """A signal to any rank stops them all after the same step."""
+    votes = torch.tensor([number in caught for number in STOP_SIGNALS]).int().to(ranks.device)
+    return next((number for number, vote in zip(STOP_SIGNALS, ranks.sum(votes).tolist(), strict=True) if vote), 0)
 
 
 def _not_finite(report: Report, corpus: Corpus) -> EvoSceneError:

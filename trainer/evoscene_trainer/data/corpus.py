@@ -67,7 +67,7 @@ class Corpus:
         return [Starts(source.usable & (source.held_out == held_out), source.last) for source in self.sources]
 
     def chunks(self, held_out: bool) -> int:
-        return sum(np.count_nonzero(starts.usable) for starts in self.starts(held_out))
+        return sum(int(np.count_nonzero(starts.usable)) for starts in self.starts(held_out))
 
 
 class Source:
@@ -97,12 +97,14 @@ class Source:
         held_out = _hold_out(list(episodes), config.data.held_out)
         self.last: Int[np.ndarray, " rows"] = np.arange(rows, dtype=np.int32)  # Of each row's episode.
         self.held_out: Bool[np.ndarray, " rows"] = np.zeros(rows, bool)
-        for name, span in episodes.items():
-            self.last[span], self.held_out[span] = span.stop - 1, name in held_out
+        for span in episodes.values():
+            self.last[span] = span.stop - 1
+        for name in held_out:
+            self.held_out[episodes[name]] = True
 
         teachers = {role: need.teacher.name for role, need in corpus.needs.items()}
         self.pin = StorePin(
-            location=str(store.folder), shards=shards, rows=self._digest(), teachers=teachers, held_out=sorted(held_out)
+            location=str(store.folder), shards=shards, rows=self._digest(), teachers=teachers, held_out=held_out
         )
         if pin and pin.rows != self.pin.rows:
             raise EvoSceneError(
@@ -152,8 +154,8 @@ def _pinned_shards(store: Store, columns: Sequence[str], pin: StorePin | None) -
     return pin.shards
 
 
-def _hold_out(episodes: Sequence[str], share: float) -> set[str]:
+def _hold_out(episodes: Sequence[str], share: float) -> tuple[str, ...]:
     """By the names' hashes, so that runs with different seeds are judged on the same episodes."""
     rounding = math.ceil if len(episodes) >= FEWEST_TO_HOLD_OUT else math.floor
     count = min(rounding(round(share * len(episodes), 6)), len(episodes) - 1)
-    return set(sorted(episodes, key=lambda name: xxhash.xxh3_64_intdigest(name.encode()))[:count])
+    return tuple(sorted(episodes, key=lambda name: xxhash.xxh3_64_intdigest(name.encode()))[:count])

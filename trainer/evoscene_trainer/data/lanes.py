@@ -79,11 +79,11 @@ class Lanes:
         self._spacing, self._unroll = spacing, unroll
         self._chains = list(position.chains_dealt) if position else [0] * len(starts)
         self._chunks = list(position.chunks_dealt) if position else [0] * len(starts)
-        self._next = list(position.lanes) if position else [None] * lanes
+        self._next: list[tuple[int, int] | None] = list(position.lanes) if position else [None] * lanes
 
     def deal(self) -> Deal:
         chunks = np.array([[self._advance(lane) for lane in range(len(self._next))] for _ in range(self._unroll)])
-        after = Position(chains_dealt=self._chains, chunks_dealt=self._chunks, lanes=self._next)
+        after = Position(chains_dealt=tuple(self._chains), chunks_dealt=tuple(self._chunks), lanes=tuple(self._next))
         return Deal(chunks[..., 0], chunks[..., 1], chunks[..., 2] > 0, after)
 
     def _advance(self, lane: int) -> tuple[int, int, bool]:

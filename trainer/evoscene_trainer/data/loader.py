@@ -29,7 +29,8 @@ from evoscene_trainer.policy.spec import PolicySpec
 from evoscene_trainer.ranks import Ranks
 
 RING = 3  # One micro-batch in use, and two being read.
-GROUP = 4  # Chunks whose targets are dequantised together: 100 MB of fp32 at the paper's sizes.
+# Teacher values that are dequantised together: enough to keep a GPU busy, and few enough for a CPU's cache.
+GROUP_VALUES = {"cuda": 2**25, "cpu": 2**20}
 Job = Callable[[], None]
 
 
@@ -56,7 +57,9 @@ class Loader:
         self.passes = math.ceil(most / config.batch.micro_lanes)  # Micro-batches per step.
         self.width = math.ceil(most / self.passes)  # Lanes per micro-batch.
         self.lanes = ranks.share(config.batch.lanes)
-        self._group = min(GROUP, self.width * self._unroll)
+        per_view = sum((1 + len(n.key_frames)) * n.teacher.tokens * n.teacher.width for n in corpus.needs.values())
+        fitting = GROUP_VALUES[ranks.device.type] // max(per_view * len(corpus.views), 1)
+        self._group = max(1, min(fitting, self.width * self._unroll))  # Chunks.
 
     def stream(self, steps: Iterable[Step], jitter: float = 0) -> Generator[MicroBatch]:
         """A micro-batch is valid until the next one is asked for."""

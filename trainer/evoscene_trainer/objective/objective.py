@@ -1,7 +1,7 @@
 """The five losses of one micro-batch, with the recurrence unrolled along its lanes."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +20,7 @@ from evoscene_trainer.policy.expert import Flow
 from evoscene_trainer.policy.network import PolicyNetwork, Prefix, Scene
 
 TIME_FLOOR = 0.1  # Bounds the scene loss's weight of 1 / time².
+T = TypeVar("T")
 
 
 class Outcome(NamedTuple):
@@ -112,7 +113,8 @@ class Objective(nn.Module):
         views, tokens = self.shape.views, self.shape.tokens_per_view
         images = prefix.hidden[:, : views * tokens].unflatten(1, (views, tokens))
         for targets in batch.targets:
-            found, latents = {}, scenes.index_select(0, targets.chunks)
+            found: dict[str, Tensor] = {}
+            latents = scenes.index_select(0, targets.chunks)
             if "3d" in self.roles:
                 frames = targets.packed["3d"].shape[1]
                 by_frame = recomputed(self.scene_errors, latents[:, :frames], targets)
@@ -130,6 +132,6 @@ class Objective(nn.Module):
             yield slice(step * lanes, (step + 1) * lanes), observed
 
 
-def recomputed(function: Callable[..., Tensor], *arguments: object) -> Tensor:
+def recomputed(function: Callable[..., T], *arguments: object) -> T:
     """Keeps none of the call's activations. Nothing in the model is random, so no generator state is kept either."""
     return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)

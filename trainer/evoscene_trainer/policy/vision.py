@@ -112,7 +112,7 @@ class VisionTower(nn.Module):
 
     def forward(self, images: Shaped[Tensor, "image 3 y x"]) -> Float[Tensor, "image token width"]:
         """Takes RGB from 0 to 255. Tokens come out in row order."""
-        pixels = (images - self.pixel_statistics[0]) / self.pixel_statistics[1]
+        pixels = (images - self.pixel_statistics[0]).div_(self.pixel_statistics[1])
         if pixels.shape[-1] != self.image_size:
             pixels = F.interpolate(pixels, size=self.image_size, mode="bilinear", antialias=True)
         if self.real is not None:
