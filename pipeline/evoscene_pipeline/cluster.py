@@ -58,7 +58,8 @@ def connected(address: str | None) -> Iterator[None]:
         import ray
 
         try:
-            ray.init(logging_level=logging.CRITICAL, log_to_driver=False, **options)
+            with _silenced():
+                ray.init(logging_level=logging.CRITICAL, log_to_driver=False, **options)
         except ConnectionError as error:
             raise EvoSceneError(
                 f"Cannot reach a Ray cluster at {address} ({error}). Check the address, or leave out --ray-address "
@@ -66,3 +67,18 @@ def connected(address: str | None) -> Iterator[None]:
             ) from None
         stack.callback(ray.shutdown)
         yield
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """Ray's native code greets on the terminal whatever its log level. Errors still come as exceptions."""
+    saved = {stream: os.dup(stream) for stream in (1, 2)}
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            for stream in saved:
+                os.dup2(nowhere.fileno(), stream)
+        yield
+    finally:
+        for stream, original in saved.items():
+            os.dup2(original, stream)
+            os.close(original)

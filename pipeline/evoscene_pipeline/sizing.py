@@ -28,7 +28,7 @@ def sampled_record_bytes(offers: Sequence[Offer], choices: Choices, settings: Se
         frames[position].append(int(row - ends[position] + offers[position].episode.length))
     work = [(offers[position].entry, offers[position].episode.name, chosen) for position, chosen in frames.items()]
     measure = partial(_record_sizes, choices=choices, settings=settings)
-    sizes = [size for found in map_in_processes(measure, work, worthwhile=2) for size in found]
+    sizes = [size for found in map_in_processes(measure, work, worthwhile=4) for size in found]
     return float(np.mean(sizes)) if sizes else 0.0
 
 
