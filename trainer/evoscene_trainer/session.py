@@ -32,12 +32,11 @@ class Session(NamedTuple):
 
 
 def start(stores: Sequence[str], folder: RunFolder, config: Config, ranks: Ranks, stack: ExitStack) -> Session:
-    """The folder stays locked until `stack` closes."""
+    """The folder stays locked until `stack` closes. A new one is made last, so that a refused start leaves nothing."""
     with ranks.together():
-        folder.read()  # Refuses a folder that is not a run, before the lock puts a file in it.
-        if ranks.leads:
+        saved = folder.read()
+        if saved and ranks.leads:
             stack.enter_context(folder.locked())
-    saved = folder.read()
     if saved and (saved.saved or folder.saved_steps()):
         session = _resume(stores, folder, saved, config, ranks)
     else:
@@ -47,6 +46,8 @@ def start(stores: Sequence[str], folder: RunFolder, config: Config, ranks: Ranks
     ranks.exchange(None)  # No rank is still reading the folder.
     with ranks.together():
         if ranks.leads:
+            if not saved:
+                stack.enter_context(folder.locked())
             checkpoint.sweep(folder)
             folder.write(session.record, None if session.done else session.tokenizer)
     return session

@@ -1,0 +1,90 @@
+"""What a CPU can show about the path that GPUs take."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from evoscene_trainer.assembly import speed_up
+from evoscene_trainer.flops import FlopCounter
+from tests.trainer.full_size import blank_batch, full_size
+from tests.trainer.helpers import LOSSES, begun, run, tiny
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        self.seen.add(operation)
+        return operation(*arguments, **(options or {}))
+
+
+def test_neither_the_step_nor_the_sampler_reads_a_value_back_and_all_attention_is_fused(mixed, tmp_path):
+    with begun(mixed, tmp_path / "run", {"runtime.precision": "bf16"}) as (session, batches):
+        micro = next(batches)
+        with Operations() as operations, sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            session.learner.step(iter([micro]), 1e-3)
+            session.learner.model.replay(micro.batch, torch.zeros(4, 4, 64))
+    syncs = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    # Indexing is tagged for the sake of boolean masks; ours is by integers.
+    assert {op for op in operations.seen if syncs & set(op.tags)} <= {torch.ops.aten.index.Tensor}
+    assert torch.ops.aten._fused_adamw_.default in operations.seen
+
+
+def test_blocks_compile_whole_and_later_steps_reuse_their_graphs(store, tmp_path):
+    graphs = []
+    with begun([store], tmp_path / "run") as (session, batches):
+        model, batch = session.learner.model, next(batches).batch
+        expected = model(batch, torch.zeros(4, 4, 64)).errors
+        backend = lambda graph, _: (graphs.append(graph), graph.forward)[1]  # noqa: E731
+        speed_up(model, recompute=True, compiler=partial(torch.compile, backend=backend, fullgraph=True, dynamic=False))
+        assert_close(model(batch, torch.zeros(4, 4, 64)).errors, expected)
+        compiled = len(graphs)
+        for _ in range(3):
+            session.learner.step(batches, 1e-3)
+    torch.compiler.reset()
+    assert 7 <= compiled == len(graphs) <= 10
+
+
+def test_bf16_stays_close_to_fp32(mixed, tmp_path):
+    exact, rounded = (run(mixed, tmp_path / kind, 2, {"runtime.precision": kind})[-1] for kind in ("fp32", "bf16"))
+    assert rounded["loss"] != exact["loss"]
+    assert [rounded[key] for key in LOSSES] == pytest.approx([exact[key] for key in LOSSES], rel=0.01)
+
+
+def test_the_optimiser_is_torchs_adamw_with_clipping(store, tmp_path):
+    settings = {"optimizer.weight_decay": 0.1, "optimizer.clip": 0.5}
+    with begun([store], tmp_path / "run", settings) as (session, _):
+        weights = list(session.learner.model.parameters())
+        copies = [weight.detach().clone().requires_grad_() for weight in weights]
+        reference = torch.optim.AdamW(copies, 0.01, tiny().optimizer.betas, weight_decay=0.1)
+        torch.manual_seed(0)
+        for scale in (1, 1e-4, 1):
+            for weight, copy in zip(weights, copies, strict=True):
+                weight.grad = scale * torch.randn_like(weight)
+                copy.grad = weight.grad.clone()
+            norm = session.learner.optimizer.step(0.01, torch.tensor(True))
+            assert_close(norm, torch.nn.utils.clip_grad_norm_(copies, 0.5))
+            reference.step()
+    assert_close(weights, copies)
+
+
+def test_the_flop_count_is_that_of_upstreams_model():
+    """6,690 and 7,500 GFLOP were counted on LingBot-VLA's own code."""
+    counter = FlopCounter(full_size("lingbot-vla")[0])
+    assert [counter.per_chunk(words) for words in (24, 72)] == pytest.approx([6690e9, 7500e9], rel=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["paper", "lora"])
+def test_the_full_size_model_runs_on_the_meta_device_with_the_flops_that_are_reported(preset):
+    model = full_size(preset, {"runtime.precision": "fp32"})[0].to("meta")
+    with torch.device("meta"), FlopCounterMode(display=False) as counted:
+        model(blank_batch(model.shape, chunks=4, words=32), torch.zeros(1, 16, 2048)).errors.sum().backward()
+    assert counted.get_total_flops() / 4 == pytest.approx(FlopCounter(model).per_chunk(32), rel=0.05)

@@ -1,0 +1,87 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from evoscene_trainer.data.lanes import Lanes, Position, Starts
+
+EPISODES = st.lists(st.lists(st.integers(0, 9).map(bool), min_size=1, max_size=40), min_size=1, max_size=5)
+SIZES = st.fixed_dictionaries(
+    {"spacing": st.integers(1, 50), "lanes": st.integers(1, 70), "unroll": st.integers(1, 5), "seed": st.integers(0, 9)}
+)
+
+
+def starts_of(episodes):
+    lengths = [len(episode) for episode in episodes]
+    return Starts(np.concatenate(episodes), np.repeat(np.cumsum(lengths) - 1, lengths))
+
+
+def chains_of(episodes, spacing):
+    """By walking each episode."""
+    chains, first = [], 0
+    for episode in episodes:
+        for phase in range(spacing):
+            chains.append([])
+            for frame in range(phase, len(episode), spacing):
+                if episode[frame]:
+                    chains[-1].append(first + frame)
+                else:
+                    chains.append([])
+        first += len(episode)
+    return sorted(chain for chain in chains if chain)
+
+
+def play(lanes, steps):
+    """Each chain as (store, rows), in the order in which they were begun."""
+    chains, current = [], {}
+    for deal in (lanes.deal() for _ in range(steps)):
+        for (turn, lane), row in np.ndenumerate(deal.row):
+            if deal.fresh[turn, lane]:
+                current[lane] = (deal.source[turn, lane], [])
+                chains.append(current[lane])
+            assert current[lane][0] == deal.source[turn, lane]
+            current[lane][1].append(row)
+    return chains
+
+
+@settings(max_examples=150)
+@given(st.lists(EPISODES, min_size=1, max_size=2), SIZES)
+def test_every_usable_start_is_dealt_once_per_epoch_in_whole_chains(stores, sizes):
+    assume(any(any(map(any, episodes)) for episodes in stores))
+    starts = [starts_of(episodes) for episodes in stores]
+    turns = 3 * sum(rows.usable.sum() for rows in starts) // sizes["lanes"] + 130
+    dealt = play(Lanes(starts, **sizes), turns // sizes["unroll"] + 1)
+    for source, episodes in enumerate(stores):
+        expected, own = chains_of(episodes, sizes["spacing"]), [rows for store, rows in dealt if store == source]
+        for epoch in (0, 1):
+            chains = own[epoch * len(expected) : (epoch + 1) * len(expected)]
+            assert sorted(chains) == expected
+            assert sorted(row for chain in chains for row in chain) == np.flatnonzero(starts[source].usable).tolist()
+        assert bool(own) == bool(expected)
+
+
+@given(EPISODES, SIZES, st.integers(1, 12))
+def test_a_saved_position_continues_the_same_order(episodes, sizes, steps):
+    assume(any(map(any, episodes)))
+    starts = [starts_of(episodes), starts_of([[True] * 7])]
+    unbroken = Lanes(starts, **sizes)
+    saved = [unbroken.deal() for _ in range(steps)][-1].after.model_dump_json()
+    resumed = Lanes(starts, **sizes, position=Position.model_validate_json(saved))
+    for _ in range(5):
+        np.testing.assert_equal(resumed.deal()[:3], unbroken.deal()[:3])
+
+
+def test_epochs_and_seeds_shuffle_differently():
+    starts = [starts_of([[True]] * 50)]
+    orders = [Lanes(starts, spacing=1, lanes=50, unroll=2, seed=seed).deal().row.tolist() for seed in (0, 1)]
+    assert len({tuple(epoch) for order in orders for epoch in order}) == 4
+
+
+@pytest.mark.parametrize(("weights", "share"), [(None, 600 / 630), ((1, 3), 0.25)])
+def test_weights_are_shares_of_the_chunks_whatever_the_chains_lengths(weights, share):
+    starts = [starts_of([[True] * 200] * 3), starts_of([[True] * 10] * 3)]
+    lanes = Lanes(starts, spacing=10, lanes=8, unroll=4, seed=0, weights=weights)
+    counts = Counter(source for _ in range(500) for source in lanes.deal().source.flat)
+    assert counts[0] / counts.total() == pytest.approx(share, abs=0.01)
