@@ -1,0 +1,91 @@
+"""One robot's connection to a served policy."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from websockets.exceptions import ConnectionClosed, InvalidHandshake
+from websockets.sync.client import connect
+
+from .wire import pack, unpack
+
+DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8006
+
+
+class PolicyError(RuntimeError):
+    """The server cannot be reached, or has refused a request. The message names the cause and the remedy."""
+
+
+class Reply(NamedTuple):
+    actions: NDArray[np.float32]  # [spacing, action], in the robot's units and order.
+    scene_mismatch: float | None  # None when no prior was carried.
+
+
+class Client:
+    """The server keeps this connection's prior from one `act` to the next."""
+
+    def __init__(
+        self, host: str = DEFAULT_HOST, port: int = DEFAULT_PORT, api_key: str | None = None, timeout: float = 60
+    ) -> None:
+        """`timeout` is the most seconds to wait for any one reply."""
+        self._timeout, self._stack = timeout, ExitStack()
+        address = f"ws://[{host}]:{port}" if ":" in host else f"ws://{host}:{port}"
+        headers = {"Authorization": f"Api-Key {api_key}"} if api_key else None
+        try:
+            # No pings: a simulator can hold the interpreter for longer than their deadline.
+            self._socket = self._stack.enter_context(
+                connect(address, additional_headers=headers, compression=None, ping_interval=None, proxy=None)
+            )
+        except (OSError, InvalidHandshake) as error:
+            raise PolicyError(
+                f"Cannot connect to {address} ({error}). Start `evoscene-policy serve`, and check the host, the port "
+                "and the API key."
+            ) from None
+        self.metadata: dict[str, Any] = self._receive()
+        self.reset()
+
+    def reset(self, seed: int | None = None) -> None:
+        """Call before each episode. A seed makes the episode's noise repeatable."""
+        self._ask({"reset": True, "seed": seed})
+
+    def act(
+        self, images: Mapping[str, NDArray[np.uint8]], state: ArrayLike, instruction: str, step: int | None = None
+    ) -> Reply:
+        """`images` are RGB as [height, width, 3], by view. Execute all the actions before the next call.
+
+        A robot that may stop short gives `step`, the number of actions that it has executed in this episode. The
+        server then drops a prior that describes another moment.
+        """
+        request: dict[str, Any] = {f"observation.images.{view}": image for view, image in images.items()}
+        reply = self._ask(request | {"observation.state": np.asarray(state), "task": instruction, "episode_step": step})
+        return Reply(reply["action"], reply["scene_mismatch"])
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _ask(self, request: dict[str, Any]) -> dict[str, Any]:
+        with suppress(ConnectionClosed):  # Receiving tells why.
+            self._socket.send(pack(request))
+        return self._receive()
+
+    def _receive(self) -> dict[str, Any]:
+        try:
+            answer = self._socket.recv(self._timeout)
+        except ConnectionClosed as error:
+            raise PolicyError(f"The connection has closed ({error}). Connect again, in a new episode.") from None
+        except BaseException as error:
+            self.close()  # Or the late reply would be taken for the answer to the next request.
+            if isinstance(error, TimeoutError):
+                raise PolicyError(f"No reply in {self._timeout} s. Check the server, or raise `timeout`.") from None
+            raise
+        if isinstance(answer, str):
+            raise PolicyError(answer)
+        return unpack(answer)

@@ -1,0 +1,1 @@
+"""From a finished run to a robot: export, load, serve and evaluate."""

@@ -1,0 +1,72 @@
+"""`evoscene-policy`. Each command imports its work late, to keep --help quick."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from evoscene_schemas.errors import plain_errors
+
+app = typer.Typer(
+    help="Export, serve and evaluate a trained policy.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Where = Annotated[str, typer.Argument(metavar="POLICY", help="An exported folder, a Hub id, or a run.")]
+Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. Default: the GPU, if there is one.")]
+Seed = Annotated[int, typer.Option(min=0, max=2**32, metavar="N", help="Decides the sampler's noise.")]
+
+
+@app.command(no_args_is_help=True)
+def export(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="The --out of `evoscene-train`.")],
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder.")],
+    push: Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="Also upload it to the Hub.")] = None,
+    public: Annotated[bool, typer.Option("--public", help="Let everyone see it there. Default: private.")] = False,
+) -> None:
+    """Write the newest checkpoint's policy, with nothing that only training needs."""
+    from evoscene_trainer.serving.export import export_run, push_to_hub
+
+    with plain_errors():
+        print(f"Exported step {export_run(run, out).step} of {run} to {out}.")
+        if push:
+            print(f"Pushed to {push_to_hub(out, push, public)}.")
+
+
+@app.command(no_args_is_help=True)
+def serve(
+    policy: Where,
+    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines connect.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8006,
+    api_key: Annotated[str | None, typer.Option(envvar="EVOSCENE_API_KEY", help="Clients must give it.")] = None,
+    max_message: Annotated[int, typer.Option(min=1, metavar="MB", help="The largest request.")] = 64,
+    instruction: Annotated[str | None, typer.Option(help="For requests that bring none.")] = None,
+    device: Device = None,
+    seed: Seed = 0,
+) -> None:
+    """Serve a policy to the websocket clients of EvoScene, LingBot-VLA and openpi."""
+    from evoscene_trainer.serving.loading import open_policy
+    from evoscene_trainer.serving.server import Server
+
+    with plain_errors():
+        Server(open_policy(policy, device), api_key, max_message * 10**6, instruction, seed).run(host, port)
+
+
+@app.command(no_args_is_help=True)
+def evaluate(
+    policy: Where,
+    store: Annotated[str, typer.Argument(metavar="STORE", help="What `evoscene-pipeline` built.")],
+    out: Annotated[Path, typer.Option(metavar="FOLDER", help="For the report and its plots.")] = Path("evaluation"),
+    episodes: Annotated[int | None, typer.Option(min=1, metavar="N", help="At most this many. Default: all.")] = None,
+    trained_too: Annotated[bool, typer.Option("--trained-too", help="Also replay training episodes.")] = False,
+    device: Device = None,
+    seed: Seed = 0,
+) -> None:
+    """Replay held-out episodes with the prior carried. Given a run, also judge its predictions of features."""
+    from evoscene_trainer.serving.evaluate import evaluate_policy
+
+    with plain_errors():
+        print(evaluate_policy(policy, store, out, most=episodes, trained_too=trained_too, device=device, seed=seed))
