@@ -4,11 +4,13 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Container, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import xxhash
 
 from evoscene_pipeline import workspace
+from evoscene_pipeline.adopt import adopt, split_sources
 from evoscene_pipeline.job import Job
 from evoscene_pipeline.planning import is_current, listing, make_plan
 from evoscene_pipeline.request import Request
@@ -28,7 +30,12 @@ DISK_SAMPLES, DISK_MARGIN = 6, 1.03
 
 def build(request: Request) -> Manifest:
     folder = Folder(request.out)
-    with workspace.workspace(folder), Runner(request.use_ray, request.ray_address) as runner:
+    workspace.check_destination(folder)
+    source_store, sources = split_sources(request.sources)
+    request = replace(request, sources=sources)
+    with workspace.writing(folder), Runner(request.use_ray, request.ray_address) as runner:
+        if source_store:
+            adopt(source_store, folder)
         base = workspace.load_plan(folder)
         settings = request.settings(base.settings if base else None)
         scratch = _scratch(request, folder)
@@ -37,7 +44,7 @@ def build(request: Request) -> Manifest:
         while True:
             plan = make_plan(folder, base, found, settings, columns, request.shard_megabytes)
             entries = {name: offer.entry for name, offer in found.offers.items()}
-            job = Job(folder.address, plan, entries, request.choices, recipes)
+            job = Job(folder.address, plan, entries, request.choices, recipes, on_cluster=bool(request.ray_address))
             _check_other_columns(folder, job)
             _check_room(folder, job, found)
             workspace.save_plan(folder, plan)

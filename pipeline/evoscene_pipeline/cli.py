@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -16,7 +17,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-StoreArgument = Annotated[str, typer.Argument(metavar="STORE")]
+StoreArgument = Annotated[str, typer.Argument(metavar="STORE", help="A folder, s3://... or hf://datasets/OWNER/NAME.")]
+ColumnsOption = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only these columns. Default: all.")]
 
 
 def _option(metavar: str, text: str) -> typer.models.OptionInfo:
@@ -116,16 +118,70 @@ def build_teachers(
 
 
 @app.command()
-def inspect(store: StoreArgument, as_json: Annotated[bool, _flag("--json", "For programs.")] = False) -> None:
+def inspect(
+    store: StoreArgument,
+    as_json: Annotated[bool, _flag("--json", "For programs.")] = False,
+    html: Annotated[Path | None, _option("FILE", "Also write a page with pictures of samples.")] = None,
+) -> None:
     """Shows what a store holds, its size and its codec error."""
     with plain_errors():
         from evoscene_pipeline import summary
-        from evoscene_schemas.folder import Folder
+        from evoscene_schemas.folder import open_folder
         from evoscene_schemas.opening import read_manifest
 
-        folder = Folder(store)
+        folder = open_folder(store)
         manifest = read_manifest(folder)
         print(json.dumps(summary.as_json(folder, manifest), indent=2) if as_json else summary.as_text(folder, manifest))
+        if html:
+            from evoscene_pipeline.adopt import available
+            from evoscene_pipeline.page import write_page
+            from evoscene_schemas.store import open_store
+
+            write_page(open_store(folder.address, list(available(folder).columns)), html)
+            print(f"Wrote {html}", file=sys.stderr)
+
+
+@app.command()
+def verify(
+    store: StoreArgument,
+    repair: Annotated[bool, _flag("--repair", "Mark what is damaged, for the next build to redo.")] = False,
+    column: ColumnsOption = None,
+) -> None:
+    """Checks every byte against the manifest and the index."""
+    with plain_errors():
+        from evoscene_pipeline import verify as checks
+
+        print((checks.repair if repair else checks.verify)(store, column or ()))
+
+
+@app.command()
+def export_zarr(
+    store: StoreArgument,
+    out: Annotated[Path, typer.Argument(metavar="OUT")],
+    episodes: Annotated[str | None, _option("0-9,12", "Only these episode numbers.")] = None,
+    column: ColumnsOption = None,
+) -> None:
+    """Writes episodes as dense arrays, for notebooks."""
+    with plain_errors():
+        from evoscene_pipeline.export_zarr import export_zarr as export
+        from evoscene_pipeline.sources.selection import Selection
+
+        print(export(store, out, Selection.parse(episodes), column or ()))
+
+
+@app.command()
+def publish(
+    store: StoreArgument,
+    repo: Annotated[str, typer.Argument(metavar="REPO", help="A Hub dataset, as OWNER/NAME.")],
+    public: Annotated[bool, _flag("--public", "Let everyone see it. Default: private.")] = False,
+    column: ColumnsOption = None,
+    source_licence: Annotated[str | None, _option("TEXT", "For sources that came with no licence.")] = None,
+) -> None:
+    """Uploads a store to the Hugging Face Hub."""
+    with plain_errors():
+        from evoscene_pipeline.publish import publish as upload
+
+        print(upload(store, repo, public, column or (), source_licence))
 
 
 def _pairs(form: str, texts: list[str] | None) -> list[tuple[str, str]]:

@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,6 +23,7 @@ _ALWAYS = {
 }
 # Despite its name it works on Linux, where it stops Ray from looking for the machine's outside address.
 _ONE_MACHINE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+CONNECT_SECONDS = 10
 _OBJECT_STORE_BYTES = 256 << 20  # Only the plan and receipts pass through it.
 
 
@@ -43,6 +45,7 @@ def connected(address: str | None) -> Iterator[None]:
 
     with ExitStack() as stack:
         if address:
+            _check_reachable(address)
             stack.enter_context(patch.dict(os.environ, _ALWAYS))
             options: dict[str, Any] = {"address": address}
         else:
@@ -61,12 +64,28 @@ def connected(address: str | None) -> Iterator[None]:
             with _silenced():
                 ray.init(logging_level=logging.CRITICAL, log_to_driver=False, **options)
         except ConnectionError as error:
-            raise EvoSceneError(
-                f"Cannot reach a Ray cluster at {address} ({error}). Check the address, or leave out --ray-address "
-                "and RAY_ADDRESS to build on this machine."
-            ) from None
+            raise _unreachable(address, error) from None
         stack.callback(ray.shutdown)
         yield
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself would go on trying for many minutes, and say nothing."""
+    if "://" in address:
+        raise _unreachable(address, "Ray Data does not run over Ray Client; run this on a node, with HOST:PORT or auto")
+    host, _, port = address.rpartition(":")
+    try:
+        if port.isdigit():
+            socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
+    except (OSError, OverflowError) as error:
+        raise _unreachable(address, error) from None
+
+
+def _unreachable(address: str | None, cause: object) -> EvoSceneError:
+    return EvoSceneError(
+        f"Cannot use the Ray cluster at {address} ({cause}). Check the address, or leave out --ray-address and "
+        "RAY_ADDRESS to build on this machine."
+    )
 
 
 @contextmanager

@@ -3,11 +3,13 @@
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from evoscene_pipeline import workspace
+from evoscene_pipeline.adopt import available, split_sources
 from evoscene_pipeline.build import examine
 from evoscene_pipeline.planning import make_plan
 from evoscene_pipeline.request import Request
@@ -27,7 +29,9 @@ OTHER_STRIDES = (1, 2, 5, 10)
 def dry_run(request: Request) -> str:
     folder = Folder(request.out)
     workspace.check_destination(folder)
-    base = workspace.load_plan(folder)
+    source_store, sources = split_sources(request.sources)
+    request = replace(request, sources=sources)
+    base = workspace.load_plan(folder) or (available(source_store) if source_store else None)
     settings = request.settings(base.settings if base else None)
     with tempfile.TemporaryDirectory(prefix=".evoscene-", dir=_scratch(request, folder)) as scratch:
         found = examine(request, base, settings, Path(scratch))

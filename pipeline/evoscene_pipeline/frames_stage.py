@@ -1,5 +1,6 @@
 """Stage one, on CPUs: decodes a shard's episodes into its `frames` tar."""
 
+import platform
 from collections.abc import Iterator
 
 from evoscene_pipeline.episodes import OpenEpisode, content_digest, open_episode
@@ -34,7 +35,13 @@ class FramesStage:
         return Outcome(shard.replace(tars={**shard.tars, FRAMES: tar}))
 
     def _data(self, piece: Piece) -> PieceData:
-        episode = open_episode(self.job.entries[piece.episode], self.job.choices, self.job.plan.settings)
+        try:
+            episode = open_episode(self.job.entries[piece.episode], self.job.choices, self.job.plan.settings)
+        except BadInput as problem:  # It passed these checks a moment ago, so the episode is not to blame.
+            raise EvoSceneError(
+                f"On {platform.node()}, {problem}. Keep the sources unchanged during a build, and at the same path on "
+                "every node; for archives that path is --scratch, and for Hub datasets HF_HOME."
+            ) from None
         if episode.fingerprint() != self.job.plan.episode_by_name[piece.episode].fingerprint:
             raise EvoSceneError(f"{episode.recording.file} changed during the build. Run the command again.")
         return PieceData(episode.recording.rows, self._frames(episode, piece), content_digest(episode.files))

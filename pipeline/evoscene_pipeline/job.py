@@ -24,6 +24,7 @@ class Job:
     entries: Mapping[str, Entry]  # By episode name.
     choices: Choices
     teachers: Mapping[str, TeacherRecipe]  # By column.
+    on_cluster: bool = False  # Then a worker may see other files than the driver did.
 
     def missing(self, shard: Shard) -> list[str]:
         frames = [] if FRAMES in shard.tars else [FRAMES]

@@ -100,7 +100,7 @@ def _changes(folder: Folder, base: Manifest, offers: Mapping[str, Offer]) -> Ite
                 before, now = cameras[stored.source], dict(offer.scan.form.cameras)
                 rows = "its rows, its text, --keep-unqualified or the sizes of its files have changed"
                 yield stored.name, rows if before == now else f"its cameras were {before} and are {now}"
-            elif FRAMES in shard.tars:
+            elif FRAMES in shard.tars and shard.path(FRAMES) in written:
                 # Reading every source again would take long, so only files touched since are compared in full.
                 files, since = offer.scan.files, written[shard.path(FRAMES)].mtime_ns
                 touched = any(file.stat().st_ctime_ns >= since for file in files)
@@ -147,7 +147,7 @@ def _merged_columns(folder: Folder, base: Manifest, columns: Mapping[str, Column
     for name, old in base.columns.items():
         if name not in released and not any(name in shard.tars for shard in base.shards):
             continue  # Nothing of it exists yet, so this command decides.
-        if name in columns and (differences := _column_differences(old, columns[name])):
+        if name in columns and (differences := column_differences(old, columns[name])):
             remedy = "Build into a new --out" if name in released else f"Or delete {folder}/{name} to start it again"
             raise EvoSceneError(
                 f"The {name} column of {folder} was made differently: {'; '.join(differences)}. One column never "
@@ -157,7 +157,7 @@ def _merged_columns(folder: Folder, base: Manifest, columns: Mapping[str, Column
     return merged | {name: column for name, column in columns.items() if name not in merged}
 
 
-def _column_differences(old: Column, new: Column) -> list[str]:
+def column_differences(old: Column, new: Column) -> list[str]:
     def facts(column: Column) -> dict[str, object]:
         card = column.teacher
         weights = {f"the SHA-256 of the {network} weights": found.sha256 for network, found in card.weights.items()}

@@ -1,6 +1,7 @@
 """The build's progress bar."""
 
 import sys
+import time
 from collections import Counter
 from collections.abc import Mapping
 
@@ -10,6 +11,7 @@ from evoscene_pipeline.job import Job
 from evoscene_schemas.manifest import FRAMES
 
 LOG_FILE_SECONDS = 30
+PATIENCE_SECONDS = 60
 
 
 class Progress:
@@ -21,6 +23,7 @@ class Progress:
         for shard in job.plan.shards:
             self.total.update(dict.fromkeys(job.missing(shard), job.records(shard)))
         self.columns = [column for column in self.total if column != FRAMES]
+        self.moved_at, self.patience = time.monotonic(), PATIENCE_SECONDS
         self.bar = tqdm(
             desc="building",
             total=self._frames(self.total),
@@ -37,10 +40,22 @@ class Progress:
 
     def show(self, done: Mapping[str, int]) -> None:
         # A shard that is tried again is counted twice.
-        self.done = Counter({column: min(count, self.total[column]) for column, count in done.items()})
+        done = Counter({column: min(count, self.total[column]) for column, count in done.items()})
+        if done != self.done:
+            self.done, self.moved_at, self.patience = done, time.monotonic(), PATIENCE_SECONDS
         if self.total[FRAMES]:
             self.bar.set_postfix_str(f"{self.done[FRAMES] / self.total[FRAMES]:.0%} decoded", refresh=False)
         self.bar.update(self._frames(self.done) - self.bar.n)
+
+    def stalled_for(self) -> float | None:
+        """Seconds without progress, when that is worth saying, which it is ever less often."""
+        if (idle := time.monotonic() - self.moved_at) < self.patience:
+            return None
+        self.patience *= 2
+        return idle
+
+    def say(self, message: str) -> None:
+        self.bar.write(message, sys.stderr)
 
     def close(self) -> None:
         self.bar.close()

@@ -3,20 +3,24 @@
 import logging
 import os
 import pickle
+import platform
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import ray
 import ray.data
 
 from evoscene_pipeline.job import Job, Outcome
+from evoscene_pipeline.parallel import every
 from evoscene_pipeline.progress import Progress
 from evoscene_pipeline.stages import attempt, make_stage
 from evoscene_schemas.errors import EvoSceneError
+from evoscene_schemas.folder import Folder
 from evoscene_schemas.manifest import FRAMES
+from evoscene_schemas.writer import PLAN
 
 MAX_TRIES = 3
 CPUS_PER_GPU = 3  # For reading, decoding and hashing beside each teacher.
@@ -48,8 +52,11 @@ class _Worker:
 
     def __init__(self, stage: str, job: list[ray.ObjectRef], tally: Any, environment: dict[str, str]) -> None:
         os.environ.update(environment)
+        with suppress(OSError):  # A user's own teacher is named from the folder that the command ran in.
+            os.chdir(environment["PWD"])
         self.name, self.tally = stage, tally
-        self.stage = make_stage(stage, ray.get(job[0]), lambda *count: tally.advance.remote(*count))
+        self.job: Job = ray.get(job[0])
+        self.stage = make_stage(stage, self.job, lambda *count: tally.advance.remote(*count))
         self.door, self.seats = threading.Lock(), threading.Semaphore(SHARDS_PER_GPU)
 
     def __call__(self, row: Row) -> Row:
@@ -57,6 +64,11 @@ class _Worker:
         if outcome.failure or outcome.bad_episodes:
             return row
         shard = outcome.shard
+        if not Folder(self.job.store).exists(PLAN):
+            failure = (
+                f"The node {platform.node()} cannot see {self.job.store}. Use a folder that all nodes share, or s3://."
+            )
+            return {"outcome": pickle.dumps(Outcome(shard, failure=failure))}
         tried = ray.get(self.tally.tries.remote(self.name, shard.number, 0))
         if tried >= MAX_TRIES:
             failure = (
@@ -95,6 +107,8 @@ def run(job: Job, progress: Progress, environment: dict[str, str]) -> Iterator[O
     cpus, gpus = int(resources.get("CPU", 0)), int(resources.get("GPU", 0))
     if not cpus:
         raise EvoSceneError("The Ray cluster has no CPUs to work on. Start a worker node, and run the command again.")
+    nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+    progress.say(f"Working on {len(nodes)} {'node' if len(nodes) == 1 else 'nodes'} with {cpus} CPUs and {gpus} GPUs.")
     tally: Any = ray.remote(num_cpus=0)(_Tally).options(scheduling_strategy=_beside_driver()).remote()
     shared = [ray.put(job)]  # In a list, or Ray would copy it into each worker's arguments.
 
@@ -110,7 +124,6 @@ def run(job: Job, progress: Progress, environment: dict[str, str]) -> Iterator[O
             ),
             num_cpus=1,
         )
-    nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
     workers = min(len(shards), gpus or sum(map(bool, nodes)))
     at_once = SHARDS_PER_GPU if gpus else 1
     threads = {"OMP_NUM_THREADS": str(1 if gpus else min(filter(None, nodes)))}
@@ -128,9 +141,26 @@ def run(job: Job, progress: Progress, environment: dict[str, str]) -> Iterator[O
         num_cpus=0,  # If both stages reserved CPUs, one could hold them all and wait for the other for ever.
         num_gpus=1 if gpus else 0,
     )
-    with _every(0.5, lambda: progress.show(ray.get(tally.counts.remote()))):
-        for block in dataset.iter_batches(batch_size=None, prefetch_batches=0):
-            yield from map(pickle.loads, block["outcome"])
+
+    def report() -> None:
+        progress.show(ray.get(tally.counts.remote()))
+        if idle := progress.stalled_for():
+            free = ray.available_resources()
+            progress.say(
+                f"No frame has finished for {idle:.0f} s. Workers may be loading, compiling, or waiting for resources: "
+                f"{free.get('CPU', 0):g} of {cpus} CPUs and {free.get('GPU', 0):g} of {gpus} GPUs are free."
+            )
+
+    try:
+        with every(0.5, report):
+            for block in dataset.iter_batches(batch_size=None, prefetch_batches=0):
+                yield from map(pickle.loads, block["outcome"])
+        report()
+    except ray.exceptions.RayError as error:
+        cause = str(error).strip().splitlines()[-1]
+        raise EvoSceneError(
+            f"Ray failed ({cause}). Check that every node has this EvoScene, and run the command again."
+        ) from None
 
 
 def _beside_driver() -> Any:
@@ -143,21 +173,3 @@ def _quieten() -> None:
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-
-
-@contextmanager
-def _every(seconds: float, action: Callable[[], None]) -> Iterator[None]:
-    stop = threading.Event()
-
-    def repeat() -> None:
-        while not stop.wait(seconds):
-            action()
-
-    thread = threading.Thread(target=repeat, daemon=True)
-    thread.start()
-    try:
-        yield
-        action()
-    finally:
-        stop.set()
-        thread.join()

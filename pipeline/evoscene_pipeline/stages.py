@@ -22,7 +22,7 @@ class Runner(ExitStack):
         super().__init__()
         self.use_ray, self.address, self.is_connected = use_ray, address, False
         # A private Ray runs under a temporary home, and teachers and storage look for their settings in the real one.
-        self.environment = {} if address else {"HOME": str(Path.home())}
+        self.environment = {"PWD": str(Path.cwd())} | ({} if address else {"HOME": str(Path.home())})
 
     def run(self, job: Job) -> dict[str, str]:
         """Builds what it can, and gives the cause for each episode that could not be decoded."""

@@ -40,20 +40,30 @@ def chunk_line(usable: Bool[np.ndarray, " rows"], starts: int) -> str:
     return f"{line}: {(~usable).sum()} frames are unqualified, which excludes {len(usable) - starts} starts"
 
 
-def as_text(folder: Folder, manifest: Manifest) -> str:
-    index = Index(folder, manifest)
-    rows = [("column", "size", "features", "codec", "error", "licence")]
+def facts(folder: Folder, manifest: Manifest) -> list[str]:
+    index, found = Index(folder, manifest), folder.list()
+    lines = [*overview(manifest), chunk_line(index.usable, int(index.starts(manifest.settings.horizon).sum()))]
+    if missing := [path for path, _ in manifest.files() if path not in found]:
+        lines.append(f"INCOMPLETE: {listing(missing)} missing")
+    return lines
+
+
+def column_rows(manifest: Manifest) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = [("column", "size", "features", "codec", "error", "licence")]
     rows.append((FRAMES, readable(manifest.column_bytes(FRAMES)), "", "lossless", "", ""))
     for name, column in manifest.columns.items():
         card, error = column.teacher, f"{manifest.codec_error(name):.2%}"
         shape = f"{card.grid[0]}x{card.grid[1]}x{card.width}"
         rows.append((name, readable(manifest.column_bytes(name)), shape, column.codec, error, card.licence))
-    starts = int(index.starts(manifest.settings.horizon).sum())
-    return "\n".join([*overview(manifest), chunk_line(index.usable, starts), "", *table(rows)])
+    return rows
+
+
+def as_text(folder: Folder, manifest: Manifest) -> str:
+    return "\n".join([*facts(folder, manifest), "", *table(column_rows(manifest))])
 
 
 def as_json(folder: Folder, manifest: Manifest) -> dict[str, Any]:
-    index = Index(folder, manifest)
+    index, found = Index(folder, manifest), folder.list()
     counts = Counter(episode.source for episode in manifest.episodes)
     teachers = {
         name: {**column.model_dump(mode="json"), "error": manifest.codec_error(name)}
@@ -73,6 +83,7 @@ def as_json(folder: Folder, manifest: Manifest) -> dict[str, Any]:
         "columns": {c: {"bytes": manifest.column_bytes(c), **teachers.get(c, {})} for c in manifest.all_columns},
         "sources": [{**source.model_dump(mode="json"), "episodes": counts[source.name]} for source in manifest.sources],
         "skipped": manifest.skipped,
+        "missing_files": [path for path, _ in manifest.files() if path not in found],
     }
 
 

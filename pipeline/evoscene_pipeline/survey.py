@@ -1,6 +1,7 @@
 """The cheap checks over all episodes, which run before any GPU work and report every problem at once."""
 
-import getpass
+import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,8 @@ from evoscene_pipeline.sources.recording import BadInput, Dataset, Entry, Place
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.manifest import Episode, Manifest, Settings, Source
 from evoscene_schemas.robot import Dimension, Robot
+
+_FOLDERS = re.compile(r"""(?<![^\s'"(:])/(?:[^/'"\s]+/)+""")  # Of an absolute path in a library's message.
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ class Problem:
 
     @classmethod
     def at(cls, place: Place, source: str, message: str) -> "Problem":
-        return cls(place.reword(message), place.reword(message, source))
+        return cls(place.reword(message), _FOLDERS.sub("", place.reword(message, source)))
 
 
 @dataclass
@@ -177,9 +180,8 @@ def _add_dataset(result: Survey, name: str, dataset: Dataset, scans: Sequence[Sc
 
 def _names(datasets: Sequence[Dataset], scans: Sequence[Sequence[Scan | str]], existing: Manifest | None) -> list[str]:
     """The last parts of each path, as many as tell the datasets apart. Stores get published, so no user's name."""
-    paths = [
-        [part for part in dataset.place.label.parts if part not in ("/", getpass.getuser())] for dataset in datasets
-    ]
+    private = ("/", Path.home().name, os.environ.get("USER"))
+    paths = [[part for part in dataset.place.label.parts if part not in private] for dataset in datasets]
     counts = [dataset.name_parts for dataset in datasets]
     while True:
         names = ["/".join(path[-count:]) or "dataset" for path, count in zip(paths, counts, strict=True)]

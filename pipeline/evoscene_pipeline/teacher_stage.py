@@ -8,11 +8,14 @@ Each step works a few batches ahead of the next, so the device need not wait and
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+import platform
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -22,6 +25,7 @@ from torch import Tensor
 import evoscene_teachers
 from evoscene_pipeline.job import Advance, Job, Outcome
 from evoscene_pipeline.parallel import map_ahead, read_ahead
+from evoscene_pipeline.planning import column_differences
 from evoscene_schemas import codec
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.folder import Folder
@@ -90,10 +94,24 @@ class TeacherStage:
     def _teacher(self, column: str) -> evoscene_teachers.Teacher:
         if column not in self.teachers:
             recipe, sensor_depth = self.job.teachers[column], self.job.plan.settings.sensor_depth
-            self.teachers[column] = evoscene_teachers.load(
-                recipe.reference, recipe.weights, self.device, sensor_depth=sensor_depth
-            )
+            weights = self._weights_on_this_node(column) if self.job.on_cluster else recipe.weights
+            teacher = evoscene_teachers.load(recipe.reference, weights, self.device, sensor_depth=sensor_depth)
+            self.teachers[column] = teacher
         return self.teachers[column]
+
+    def _weights_on_this_node(self, column: str) -> Mapping[str, str]:
+        recipe, planned = self.job.teachers[column], self.job.plan.columns[column]
+        hub_ids = {network: weights.hub_id for network, weights in planned.teacher.weights.items()}
+        weights = {
+            name: path if Path(path).exists() else hub_ids[name] or path for name, path in recipe.weights.items()
+        }
+        found = evoscene_teachers.describe(recipe.reference, weights, self.job.plan.settings.sensor_depth)
+        if differences := column_differences(planned, planned.replace(teacher=found.card)):
+            raise EvoSceneError(
+                f"The node {platform.node()} has another {column} than the driver: {'; '.join(differences)}. Give "
+                "every node the same weights and code."
+            )
+        return found.weights
 
     def _groups(self, shard: Shard) -> Iterator[tuple[list[FrameInfo], list[TarRecord]]]:
         """Consecutive frames, and the records of the batch among them that needs features."""
@@ -115,10 +133,10 @@ class TeacherStage:
         images = torch.empty((*shape, 3), dtype=torch.uint8, pin_memory=pinned)
         depth = torch.empty(shape, pin_memory=pinned) if with_depth else None
         with self._reading(shard):
-            for frame, view in np.ndindex(shape[:2]):
-                images.numpy()[frame, view] = decode_image(records[frame][image_member(settings.views[view])])
+            for (frame, record), (position, view) in product(enumerate(records), enumerate(settings.views)):
+                images.numpy()[frame, position] = decode_image(record[image_member(view)], settings.image_size)
                 if depth is not None:
-                    depth.numpy()[frame, view] = decode_depth(records[frame][depth_member(settings.views[view])])
+                    depth.numpy()[frame, position] = decode_depth(record[depth_member(view)], settings.image_size)
         return _Batch(infos, images, depth)
 
     @contextmanager

@@ -7,7 +7,7 @@ from pathlib import Path
 from evoscene_pipeline.locking import LOCK, locked
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.folder import PARTIAL, Folder
-from evoscene_schemas.manifest import MANIFEST, WORKSPACE, Manifest, Shard
+from evoscene_schemas.manifest import MANIFEST, SPARE_MANIFEST, WORKSPACE, Manifest, Shard
 from evoscene_schemas.opening import read_manifest
 from evoscene_schemas.writer import PLAN, RECEIPTS, read_receipt, receipt_path
 
@@ -18,16 +18,15 @@ def check_destination(folder: Folder) -> None:
     if folder.is_local and Path(folder.root).is_file():
         raise EvoSceneError(f"{folder} is a file. Give a new or empty folder as --out.")
     entries = folder.list(recursive=False).keys() - _HARMLESS
-    if entries and not entries & {MANIFEST, WORKSPACE}:
+    if entries and not entries & {MANIFEST, WORKSPACE} and not folder.exists(SPARE_MANIFEST):
         raise EvoSceneError(f"{folder} is not empty and is not a store. Give a new or empty folder as --out.")
-    if MANIFEST in entries:
+    if MANIFEST in entries or (entries and WORKSPACE not in entries):
         read_manifest(folder)
 
 
 @contextmanager
-def workspace(folder: Folder) -> Iterator[None]:
+def writing(folder: Folder) -> Iterator[None]:
     """One writer at a time. Whatever could spare the next run some work stays behind."""
-    check_destination(folder)
     existed = folder.exists("")
     try:
         with locked(folder):
@@ -37,6 +36,8 @@ def workspace(folder: Folder) -> Iterator[None]:
             finally:
                 folder.remove_tree(PARTIAL)
     finally:
+        if not folder.is_local and not folder.list(WORKSPACE):
+            folder.remove_tree(WORKSPACE)  # Only the markers that stand for folders are left.
         if folder.is_local:
             with suppress(OSError):  # Each goes only if it is empty.
                 Path(folder.full(WORKSPACE)).rmdir()

@@ -1,18 +1,31 @@
-"""A store's root, on a disk or in object storage, in which a file appears whole or not at all."""
+"""A store's root: on a disk, in object storage, or on the Hub. A file appears in it whole or not at all."""
 
 import os
 import posixpath
+import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pyarrow as pa
 from pyarrow import fs
 
+from evoscene_schemas.errors import EvoSceneError
+from evoscene_schemas.hub import HubPath
 from evoscene_schemas.manifest import WORKSPACE
+from evoscene_schemas.retry import retrying
 
 PARTIAL = f"{WORKSPACE}/partial"
+_BLOCK = 32 << 20
+
+
+def open_folder(location: str | os.PathLike[str]) -> "Folder":
+    """For reading. To write, make a `Folder`."""
+    return HubFolder(str(location)) if str(location).startswith("hf://") else Folder(location)
 
 
 class Folder:
@@ -20,10 +33,18 @@ class Folder:
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.location = os.fspath(location)
-        if "://" in self.location:
-            self._fs, self.root = fs.FileSystem.from_uri(self.location.rstrip("/"))
-        else:
+        if "://" not in self.location:
             self._fs, self.root = fs.LocalFileSystem(), str(Path(location).expanduser().resolve())
+        elif self.location.startswith("hf://"):
+            raise EvoSceneError(f"{location} cannot be written in place. Use a folder or s3://, and then `publish`.")
+        elif urlsplit(self.location).password:  # Addresses are printed, and saved with runs.
+            raise EvoSceneError("An address must not hold a key. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
+        else:
+            try:
+                self._fs, root = fs.FileSystem.from_uri(self.location)
+            except pa.ArrowInvalid as error:
+                raise EvoSceneError(f"Cannot use {location} ({error}). Give a folder, or s3://BUCKET/PATH.") from None
+            self.root = root.rstrip("/")
 
     def __str__(self) -> str:
         return self.location
@@ -48,11 +69,33 @@ class Folder:
         return {info.path.removeprefix(f"{self.root}/"): info for info in found if info.is_file or not recursive}
 
     def open(self, path: str) -> pa.NativeFile:
-        return self._fs.open_input_stream(self.full(path), compression=None)
+        # Each read from object storage is a request.
+        return self._fs.open_input_stream(self.full(path), compression=None, buffer_size=0 if self.is_local else _BLOCK)
 
     def read(self, path: str) -> bytes:
         with self.open(path) as stream:
             return stream.read()
+
+    def download(self, path: str, into: Path) -> Path:
+        """Copies a file somewhere below `into`, continuing from whatever an earlier try left there."""
+        target = into / posixpath.basename(path)
+
+        def copy() -> None:
+            with self._fs.open_input_file(self.full(path)) as source, target.open("ab") as sink:
+                source.seek(min(sink.tell(), source.size()))
+                shutil.copyfileobj(source, sink, _BLOCK)
+
+        retrying(f"{self}/{path}", copy)
+        return target
+
+    @contextmanager
+    def on_disk(self, path: str) -> Iterator[Path]:
+        """The file itself if it is local, and otherwise a copy for the time being."""
+        if self.is_local:
+            yield Path(self.full(path))
+            return
+        with tempfile.TemporaryDirectory(prefix="evoscene-") as scratch:
+            yield self.download(path, Path(scratch))
 
     @contextmanager
     def create(self, path: str) -> Iterator[pa.NativeFile]:
@@ -64,14 +107,18 @@ class Folder:
             if self.is_local:  # Else a power cut could leave the final name on unwritten blocks.
                 with Path(self.full(partial)).open("rb") as written:
                     os.fsync(written.fileno())
-            self._make_parent(path)
-            self._fs.move(self.full(partial), self.full(path))
-        finally:
+            self.move(partial, path)
+        except BaseException:
             self.remove(partial)
+            raise
 
     def write(self, path: str, data: bytes) -> None:
         with self.create(path) as stream:
             stream.write(data)
+
+    def move(self, path: str, to: str) -> None:
+        self._make_parent(to)
+        self._fs.move(self.full(path), self.full(to))
 
     def remove(self, path: str) -> None:
         with suppress(FileNotFoundError):
@@ -84,3 +131,44 @@ class Folder:
     def _make_parent(self, path: str) -> None:
         if self.is_local:  # Object storage has no folders.
             self._fs.create_dir(posixpath.dirname(self.full(path)))
+
+
+class HubFolder(Folder):
+    """Read-only, at one commit. Whole files only: the Hub counts each range against a limit on requests."""
+
+    def __init__(self, location: str) -> None:
+        self.hub = HubPath.parse(location).pinned()
+        self.location = self.root = str(self.hub)
+        self._fs = None
+
+    def exists(self, path: str) -> bool:
+        try:
+            self.hub.download(self._in_repo(path))
+        except FileNotFoundError:
+            return False
+        return True
+
+    def list(self, path: str = "", *, recursive: bool = True) -> dict[str, fs.FileInfo]:
+        return {name: info for name, info in self._files.items() if not path or name.startswith(f"{path}/")}
+
+    def open(self, path: str) -> pa.NativeFile:
+        with self.on_disk(path) as copy:
+            return pa.OSFile(str(copy))  # An open file outlives its name.
+
+    def read(self, path: str) -> bytes:
+        return self.hub.download(self._in_repo(path)).read_bytes()
+
+    def download(self, path: str, into: Path) -> Path:
+        return self.hub.download(self._in_repo(path), into)
+
+    @cached_property
+    def _files(self) -> dict[str, fs.FileInfo]:
+        top = self._in_repo("")
+        sizes = {name.removeprefix(top): file.size for name, file in self.hub.files().items() if name.startswith(top)}
+        return {name: fs.FileInfo(name, fs.FileType.File, size=size) for name, size in sizes.items()}
+
+    def __getstate__(self) -> dict:
+        return {key: value for key, value in vars(self).items() if key != "_files"}  # Arrow's entries do not pickle.
+
+    def _in_repo(self, path: str) -> str:
+        return posixpath.join(self.hub.path, path)

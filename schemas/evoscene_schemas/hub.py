@@ -1,43 +1,92 @@
-"""Addresses of Hub datasets, and plain messages for what goes wrong there."""
+"""Datasets on the Hugging Face Hub: their addresses, their files, and plain messages for what goes wrong there."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self, TypeVar
 from urllib.parse import unquote
 
 from evoscene_schemas.errors import EvoSceneError
+from evoscene_schemas.retry import TRIES, first_line, retrying
+
+T = TypeVar("T")
+FIRST_CONTACT_TRIES = 5  # A machine with no network should hear so within seconds.
 
 
 @dataclass(frozen=True)
 class HubPath:
     repo: str
-    revision: str | None
-    path: str
+    revision: str | None = None
+    path: str = ""
 
     @classmethod
-    def parse(cls, url: str) -> "HubPath":
-        match = re.fullmatch(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.*))?", url)
+    def parse(cls, url: str) -> Self:
+        match = re.fullmatch(r"hf://datasets/(\w[\w.-]*/\w[\w.-]*)(?:@([^/]+))?(?:/(.*))?", url)
         if not match:
             raise EvoSceneError(f"Cannot read the address {url}. Write it as hf://datasets/OWNER/NAME[@REVISION].")
         return cls(match[1], match[2] and unquote(match[2]), (match[3] or "").strip("/"))
 
+    def __str__(self) -> str:
+        return f"hf://datasets/{self.repo}{f'@{self.revision}' if self.revision else ''}/{self.path}".rstrip("/")
 
-@contextmanager
-def hub_errors(what: str) -> Iterator[None]:
-    from huggingface_hub import errors  # Slow to import, and local work never needs it.
+    def pinned(self) -> Self:
+        """At the commit that its revision names now, so that a later upload changes nothing under a reader."""
+        if re.fullmatch(r"[0-9a-f]{40}", self.revision or ""):
+            return self
+        from huggingface_hub import HfApi  # Slow to import, and local work never needs it.
+
+        def ask() -> str | None:
+            return HfApi().dataset_info(self.repo, revision=self.revision, expand=["sha"]).sha
+
+        return replace(self, revision=ask_hub(str(self), ask, FIRST_CONTACT_TRIES))
+
+    def files(self) -> dict[str, "HubFile"]:
+        """Of the whole repository."""
+        from huggingface_hub import HfApi, RepoFile
+
+        def ask() -> list:
+            return list(HfApi().list_repo_tree(self.repo, recursive=True, repo_type="dataset", revision=self.revision))
+
+        found = (entry for entry in ask_hub(str(self), ask) if isinstance(entry, RepoFile))
+        return {entry.path: HubFile(entry.size, entry.lfs.sha256 if entry.lfs else None) for entry in found}
+
+    def download(self, path: str, into: Path | None = None) -> Path:
+        """`path` is from the repository's root. By default the file goes to the Hub's own cache."""
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.utils import disable_progress_bars
+
+        disable_progress_bars("huggingface_hub.http_get")
+        disable_progress_bars("huggingface_hub.xet_get")
+
+        def ask() -> Path:
+            return Path(hf_hub_download(self.repo, path, repo_type="dataset", revision=self.revision, local_dir=into))
+
+        return ask_hub(str(replace(self, path=path)), ask)
+
+
+@dataclass(frozen=True)
+class HubFile:
+    size: int
+    sha256: str | None  # The Hub knows it only for large files.
+
+
+def ask_hub(what: str, request: Callable[[], T], tries: int = TRIES) -> T:
+    """A missing file is a FileNotFoundError, as it would be on a disk."""
+    from huggingface_hub import errors
     from huggingface_hub.utils import httpx
 
     try:
-        yield
-    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+        return retrying(what, request, tries)
+    except errors.RemoteEntryNotFoundError:
+        raise FileNotFoundError(f"{what} is missing") from None
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
         raise EvoSceneError(
-            f"The Hub has no dataset {what} that you may read. Check the name, or the path if you meant a folder. "
+            f"The Hub has no dataset {what} that you may use. Check the name, or the path if you meant a folder. "
             "For a private or gated one, accept its terms and run `hf auth login`."
         ) from None
-    except (httpx.HTTPError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError) as error:
-        cause = str(error).strip().partition("\n")[0]
+    except (httpx.HTTPError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError, RuntimeError) as error:
         raise EvoSceneError(
-            f"The Hub did not answer for {what} ({cause}). Check the name, your login and the connection, and run "
-            "the command again: finished transfers are kept."
+            f"The Hub refused or did not answer for {what} ({first_line(error)}). Check the name, your login "
+            "(`hf auth login`) and the connection, then run the command again: finished transfers are kept."
         ) from None

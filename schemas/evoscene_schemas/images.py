@@ -39,8 +39,8 @@ def encode_image(rgb: UInt8[np.ndarray, "size size 3"]) -> bytes:
     return encoded.getvalue()
 
 
-def decode_image(encoded: bytes) -> UInt8[np.ndarray, "size size 3"]:
-    return np.asarray(Image.open(BytesIO(encoded), formats=["WEBP"]))
+def decode_image(encoded: bytes, size: int) -> UInt8[np.ndarray, "size size 3"]:
+    return _decode(encoded, "WEBP", size)
 
 
 def encode_depth(metres: Float[np.ndarray, "size size"]) -> bytes:
@@ -52,5 +52,12 @@ def encode_depth(metres: Float[np.ndarray, "size size"]) -> bytes:
     return encoded.getvalue()
 
 
-def decode_depth(encoded: bytes) -> Float[np.ndarray, "size size"]:
-    return np.asarray(Image.open(BytesIO(encoded), formats=["PNG"]), np.float32) / MILLIMETRES_PER_METRE
+def decode_depth(encoded: bytes, size: int) -> Float[np.ndarray, "size size"]:
+    return _decode(encoded, "PNG", size).astype(np.float32) / MILLIMETRES_PER_METRE
+
+
+def _decode(encoded: bytes, kind: str, size: int) -> np.ndarray:
+    image = Image.open(BytesIO(encoded), formats=[kind])
+    if image.size != (size, size):
+        raise ValueError(f"an image of {image.size} in a store of {size} px")
+    return np.asarray(image)

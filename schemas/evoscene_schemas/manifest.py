@@ -3,7 +3,8 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from itertools import pairwise
 from typing import Annotated, Any, Self
@@ -22,6 +23,8 @@ MANIFEST = "manifest.json"
 WORKSPACE = ".evoscene-build"  # The plan, receipts and partial files of a build that has not finished.
 FRAMES = "frames"
 INDEX = "index"
+SPARE_MANIFEST = f"{INDEX}/{MANIFEST}"  # One flipped bit must not cost a whole store.
+STORE_FILE = re.compile(rf"{INDEX}/[\w-]+/[0-9a-f]{{24}}\.parquet|[\w-]+/\d{{3,}}/\d{{6,}}\.tar")
 SHARDS_PER_FOLDER = 1000  # The Hub limits the files in a folder.
 MAX_IMAGE_SIZE = 2048
 
@@ -165,6 +168,15 @@ class Manifest(Record):
         """The frames that a shard holds for a piece: its own, then the next horizon's again, as targets only."""
         return range(piece.start, min(piece.stop + self.settings.horizon, self.episode_by_name[piece.episode].length))
 
+    def with_columns(self, columns: Collection[str]) -> Self:
+        """The same store with only these teachers."""
+        kept = {FRAMES, *columns}
+        return self.replace(
+            columns={name: column for name, column in self.columns.items() if name in kept},
+            shards=[s.replace(tars={name: tar for name, tar in s.tars.items() if name in kept}) for s in self.shards],
+            index=[part for part in self.index if part.column in kept],
+        )
+
     def files(self) -> Iterator[tuple[str, File]]:
         """Every file but the manifest, with its path in the store."""
         for shard in self.shards:
@@ -178,7 +190,7 @@ class Manifest(Record):
     @classmethod
     def from_bytes(cls, data: bytes, where: str) -> Self:
         damaged = f"{where} is damaged, or is not an EvoScene manifest"
-        remedy = "Restore it from a copy, or download the store again."
+        remedy = "Download it again, or run `evoscene-pipeline verify --repair` on the store."
         try:
             body = json.loads(data)
             version = body["format_version"]

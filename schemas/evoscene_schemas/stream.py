@@ -82,7 +82,7 @@ def _windows(frames: Iterable[_Frame], size: int) -> Iterator[Sequence[_Frame]]:
 
 def _sample(store: Store, window: Sequence[_Frame]) -> Sample:
     settings, now, last = store.settings, window[0], len(window) - 1
-    images = np.stack([decode_image(now.members[image_member(view)]) for view in store.views])
+    images = np.stack([decode_image(now.members[image_member(view)], settings.image_size) for view in store.views])
     actions = np.array([frame.info["action"] for frame in window], np.float32)
     key_frames = [window[row] for row in target_rows(0, last, settings.key_frames)]
     has_targets = all(frame.info["has_features"] for frame in key_frames)

@@ -6,11 +6,13 @@ receipt second. `commit` folds the receipts into the index and writes the manife
 
 import hashlib
 import json
-import re
+import os
 import tarfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -23,8 +25,9 @@ from evoscene_schemas.folder import Folder
 from evoscene_schemas.index import read_checked
 from evoscene_schemas.manifest import (
     FRAMES,
-    INDEX,
     MANIFEST,
+    SPARE_MANIFEST,
+    STORE_FILE,
     WORKSPACE,
     IndexPart,
     Manifest,
@@ -35,11 +38,11 @@ from evoscene_schemas.manifest import (
 )
 from evoscene_schemas.packing import NO_FEATURES
 from evoscene_schemas.rows import FrameInfo, Rows, feature_member, frame_members, phrasings
+from evoscene_schemas.tars import read_records
 
 SHARDS_PER_PART = 128  # Few files to fetch before training, and each small enough to read whole.
 RECEIPTS = f"{WORKSPACE}/receipts"
 PLAN = f"{WORKSPACE}/plan.json"
-_OUR_FILES = re.compile(rf"{INDEX}/[\w-]+/[0-9a-f]{{24}}\.parquet|[\w-]+/\d{{3,}}/\d{{6,}}\.tar")
 
 
 @dataclass(frozen=True)
@@ -116,9 +119,8 @@ def frame_record(info: FrameInfo, frame: Frame) -> list[bytes]:
 def write_features(folder: Folder, plan: Manifest, shard: Shard, column: str, frames: Iterable[Features | None]) -> Tar:
     """`frames` follows the shard's frames tar, with None where a frame needs no features."""
     packing, error, norm = plan.packing(column), 0.0, 0.0
-    repeats = [frame >= piece.stop for piece in shard.pieces for frame in plan.frames_of(piece)]
     with _open_tar(folder, shard, column) as tar:
-        for repeat, features in zip(repeats, frames, strict=True):
+        for repeat, features in zip(_repeats(plan, shard), frames, strict=True):
             member: bytes | memoryview = NO_FEATURES
             if features is not None:
                 member = features.packed.data[: packing.member_bytes]
@@ -154,20 +156,39 @@ def commit(folder: Folder, plan: Manifest) -> Manifest:
         for first in range(0, len(added), SHARDS_PER_PART):
             parts.append(_write_part(folder, column, added[first : first + SHARDS_PER_PART]))
     manifest = plan.replace(index=parts)
-    folder.write(MANIFEST, manifest.to_bytes())
+    write_manifest(folder, manifest)
     folder.remove(PLAN)  # Before the files that it names.
     listed = {path for path, _ in manifest.files()}
     for path in folder.list().keys() - listed:
-        if _OUR_FILES.fullmatch(path):  # Left by an earlier version, or by a plan that changed.
+        if STORE_FILE.fullmatch(path):  # Left by an earlier version, or by a plan that changed.
             folder.remove(path)
     return manifest
+
+
+def write_manifest(folder: Folder, manifest: Manifest) -> None:
+    data = manifest.to_bytes()
+    folder.write(SPARE_MANIFEST, data)
+    folder.write(MANIFEST, data)
+
+
+def write_receipt_again(folder: Folder, plan: Manifest, shard: Shard, column: str) -> None:
+    """From a teacher's tar, so that a lost index part costs no GPU time."""
+    with Path(os.devnull).open("wb") as nowhere:
+        tar = _TarWriter(nowhere, shard.number)
+        for repeat, record in zip(_repeats(plan, shard), read_records(folder, shard, column), strict=True):
+            tar.add(record, repeat)
+    _write_receipt(folder, plan, shard, column, shard.tars[column], tar.index())
+
+
+def _repeats(plan: Manifest, shard: Shard) -> list[bool]:
+    return [frame >= piece.stop for piece in shard.pieces for frame in plan.frames_of(piece)]
 
 
 @dataclass
 class _TarWriter:
     """Fixed metadata, so that the bytes depend on the contents alone."""
 
-    stream: pa.NativeFile
+    stream: BinaryIO
     shard: int
     size: int = 0
     sha256: "hashlib._Hash" = field(default_factory=hashlib.sha256)

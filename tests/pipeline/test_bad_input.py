@@ -101,7 +101,7 @@ def test_bad_hdf5_files_are_each_named(tmp_path):
         del file["observation/head_camera/rgb"]
         file.create_dataset("observation/head_camera/rgb", (7, 50_000, 50_000, 3), "u1", chunks=(1, 64, 64, 3))
     message = refused(source, tmp_path / "store")
-    causes = ["holds no row", "is damaged", "has 6 frames in /observation/head_camera/rgb, but 7 rows"]
+    causes = ["holds no row", "is damaged", "has 6 frames in observation/head_camera/rgb, but 7 rows"]
     causes += [f"has 10,000,000,000 rows in one episode, and the limit is {MAX_FRAMES:,}", "has images of 50000x50000"]
     assert all(f"{file} {cause}" in message for file, cause in zip(files, causes, strict=False))
 

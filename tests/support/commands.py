@@ -62,3 +62,7 @@ def flip_bit(path, position, bit=2):
     data = bytearray(Path(path).read_bytes())
     data[position] ^= 1 << bit
     Path(path).write_bytes(data)
+
+
+def weight_flags(weights):
+    return [part for network, path in weights.items() for part in ("--weights", f"{network}={path}")]

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +26,12 @@ class Toy(Teacher):
 class Other(Toy):
     def encode(self, images):
         return super().encode(1 - images)
+
+
+class Slow(Toy):
+    def encode(self, images):
+        time.sleep(0.05)
+        return super().encode(images)
 
 
 def _shows_white(images):

@@ -41,14 +41,15 @@ def stem(name: str) -> str:
     return _SUFFIX.sub("", name)
 
 
-def fingerprint(path: Path, selection: Selection) -> str:
+def fingerprint(archive: Place, selection: Selection) -> str:
     """Zip and gzip both end with checksums of their contents, so the two ends stand for the whole."""
+    path, name = archive.path, archive.label.parts[-2:]  # RoboTwin's task is only in the folder's name.
     with reading(path), path.open("rb") as file:
         size, head = path.stat().st_size, file.read(_BLOCK)
         file.seek(max(size - _BLOCK, 0))
         # A plain tar has no such checksums.
         changed = path.stat().st_mtime_ns if path.suffix.lower() == ".tar" else 0
-        return xxhash.xxh3_128_hexdigest(head + file.read() + f"{path.name} {size} {changed} {selection}".encode())
+        return xxhash.xxh3_128_hexdigest(head + file.read() + f"{name} {size} {changed} {selection}".encode())
 
 
 def unpack(archive: Place, target: Path, selection: Selection) -> Place:

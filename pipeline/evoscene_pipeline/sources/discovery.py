@@ -37,9 +37,9 @@ class Finder:
     def find(self, sources: Sequence[str]) -> Found:
         found = Found()
         for source in sources:
-            if hub.names_a_dataset(source):
-                fetched = hub.download(source, self.selection)
-                self._search(source, fetched.places, found, hub_id=fetched.hub_id, licence=fetched.licence)
+            if url := hub.address(source):
+                fetched = hub.download(url, self.selection)
+                self._search(source, fetched.places, found, hub_id=fetched.hub_id, licence=_card_licence(fetched.root))
             else:
                 self._search(source, _local_places(source), found)
         # Overlapping sources, or links, can lead to one dataset twice; single files each add their episode to it.
@@ -79,7 +79,7 @@ class Finder:
         if not isinstance(item, Place):
             return [(place, item)]
         try:
-            unpacked = archives.fingerprint(place.path, self.selection)
+            unpacked = archives.fingerprint(place, self.selection)
             key = xxhash.xxh3_128_hexdigest(f"{unpacked} {self.options}".encode())
             if key in self.stored_archives:
                 return []
@@ -143,12 +143,14 @@ def _natural(path: Path) -> list[int | str]:
 
 
 def _with_origin(dataset: Dataset, origin: dict[str, str | None]) -> Dataset:
-    return replace(dataset, hub_id=origin.get("hub_id"), licence=origin.get("licence") or _card_licence(dataset))
+    return replace(
+        dataset, hub_id=origin.get("hub_id"), licence=origin.get("licence") or _card_licence(dataset.place.path)
+    )
 
 
-def _card_licence(dataset: Dataset) -> str | None:
+def _card_licence(folder: Path) -> str | None:
     """From the dataset card that comes with a download."""
-    card = dataset.place.path / "README.md"
+    card = folder / "README.md"
     text = card.read_text(encoding="utf-8-sig", errors="replace") if card.is_file() else ""
-    match = re.search(r"""^license:[ \t]*["']?([\w.+-]+)""", text.partition("\n---")[0], re.MULTILINE)
+    match = re.search(r"""^license:\s*(?:- )?["']?([\w.+-]+)(?!\w*:)""", text.partition("\n---")[0], re.MULTILINE)
     return match[1] if match else None

@@ -16,7 +16,7 @@ _TRUE_COLOUR_MARK = b"XPL-RGB1"
 class _Array:
     def __init__(self, path: Path, array: h5py.Dataset, rows: int) -> None:
         self.files = (path,)
-        self.path, self.key, self.shape, self.rows = path, array.name, array.shape, rows
+        self.path, self.key, self.shape, self.rows = path, array.name.lstrip("/"), array.shape, rows
         self.row_bytes = array.nbytes // max(len(array), 1)
 
     def check(self) -> None:

@@ -1,0 +1,135 @@
+"""`publish`: uploads a store to a Hub dataset. Readers follow the manifest, and that is committed last."""
+
+import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub.utils import disable_progress_bars
+from tqdm import tqdm
+
+from evoscene_pipeline.card import CARD, PREVIEW, dataset_card
+from evoscene_pipeline.pictures import preview
+from evoscene_pipeline.planning import listing
+from evoscene_schemas.errors import EvoSceneError
+from evoscene_schemas.folder import Folder, HubFolder
+from evoscene_schemas.hub import FIRST_CONTACT_TRIES, HubFile, HubPath, ask_hub
+from evoscene_schemas.index import damaged
+from evoscene_schemas.manifest import FRAMES, MANIFEST, STORE_FILE, File, Manifest
+from evoscene_schemas.opening import known_columns, read_manifest
+from evoscene_schemas.store import open_store
+
+FILES_PER_COMMIT = 250  # The Hub limits commits per hour, and gives each a minute.
+FILES_AT_ONCE = 8
+
+Entry = tuple[str, File]
+
+
+def publish(location: str, repo: str, public: bool, columns: Sequence[str], source_licence: str | None) -> str:
+    whole = open_store(location)
+    chosen = known_columns(whole.folder, whole.manifest, columns or whole.columns)
+    store = open_store(location, [column for column in chosen if column != FRAMES])
+    store.check_present(store.columns)
+    sources = [source.replace(licence=source.licence or source_licence) for source in store.manifest.sources]
+    manifest = store.manifest.with_columns(store.columns).replace(sources=sources)
+    picture = preview(store)
+
+    repository = _Repository(_repo_id(repo))
+    is_private = repository.create(public)
+    remote = HubPath(repository.id).pinned()
+    found = remote.files()
+    live = _published_files(remote, found, manifest)
+    files = dict(manifest.files())
+    needed = [(path, file) for path, file in files.items() if found.get(path) != HubFile(file.size, file.sha256)]
+    # A file that the published manifest names may change only together with it.
+    early, late = ([entry for entry in needed if (entry[0] in live) == is_live] for is_live in (False, True))
+
+    disable_progress_bars()
+    total = sum(file.size for _, file in needed)
+    with tqdm(desc="uploading", total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
+        for batch in _batches(early, FILES_PER_COMMIT):
+            repository.commit(repository.upload(store.folder, batch, bar), "Add shards")
+        operations: list[CommitOperation] = [*repository.upload(store.folder, late, bar)]
+    card = dataset_card(manifest, repository.id, picture is not None).encode()
+    documents = {**({PREVIEW: picture} if picture else {}), CARD: card, MANIFEST: manifest.to_bytes()}
+    operations += [CommitOperationDelete(path) for path in found.keys() - files.keys() if STORE_FILE.fullmatch(path)]
+    operations += [CommitOperationAdd(path, data) for path, data in documents.items()]
+    revision = repository.commit(operations, "Publish the manifest")
+    if public and is_private:
+        repository.make_public()
+    return (
+        f"Published {', '.join(manifest.all_columns)} {'publicly' if public else 'privately'}; {len(needed)} of "
+        f"{len(files)} files were new. Train with:\n  evoscene-train {HubPath(repository.id, revision)} --out RUN"
+    )
+
+
+def _repo_id(repo: str) -> str:
+    name = repo.removeprefix("hf://datasets/").rstrip("/")
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII):
+        raise EvoSceneError(f"Cannot publish to {repo!r}. Give the dataset as OWNER/NAME.")
+    return name
+
+
+def _published_files(remote: HubPath, found: dict[str, HubFile], manifest: Manifest) -> set[str]:
+    """Refuses a repository in which publishing would replace something else."""
+    if MANIFEST not in found:
+        if others := [
+            path for path in found if not STORE_FILE.fullmatch(path) and path not in (CARD, ".gitattributes")
+        ]:
+            raise EvoSceneError(f"{remote.repo} holds other files, such as {others[0]}. Publish to a new dataset.")
+        return set()
+    published = read_manifest(HubFolder(str(remote)))
+    if lost := [e.name for e in published.episodes if manifest.episode_by_name.get(e.name) != e]:
+        raise EvoSceneError(f"{remote.repo} holds another store, with {listing(lost)}. Publish to a new dataset.")
+    if lost := [name for name, column in published.columns.items() if manifest.columns.get(name) != column]:
+        raise EvoSceneError(f"{remote.repo} would lose its {listing(lost)}. Publish that too, or use a new dataset.")
+    if published.settings != manifest.settings:
+        raise EvoSceneError(f"{remote.repo} holds a store with other settings. Publish to a new dataset.")
+    return {path for path, _ in published.files()}
+
+
+def _batches(entries: Sequence[Entry], size: int) -> Iterator[Sequence[Entry]]:
+    return (entries[first : first + size] for first in range(0, len(entries), size))
+
+
+@dataclass(frozen=True)
+class _Repository:
+    id: str
+
+    def create(self, public: bool) -> bool:
+        """Always private at first, so that nobody finds it half filled. Says whether it is private."""
+        create = partial(HfApi().create_repo, self.id, repo_type="dataset", private=True, exist_ok=True)
+        ask_hub(self.id, create, FIRST_CONTACT_TRIES)
+        is_private = bool(ask_hub(self.id, partial(HfApi().dataset_info, self.id, expand=["private"])).private)
+        if not is_private and not public:
+            raise EvoSceneError(f"{self.id} exists and is public. Pass --public to publish there, or name a new one.")
+        return is_private
+
+    def make_public(self) -> None:
+        ask_hub(self.id, partial(HfApi().update_repo_settings, self.id, repo_type="dataset", private=False))
+
+    def upload(self, folder: Folder, entries: Sequence[Entry], bar: tqdm) -> list[CommitOperationAdd]:
+        """Sends the bytes. They stay out of sight until a commit names them."""
+        operations = []
+        for batch in _batches(entries, FILES_AT_ONCE):
+            with ExitStack() as copies, ThreadPoolExecutor(FILES_AT_ONCE) as pool:
+                checked = list(pool.map(partial(_checked, folder, copies), batch))
+                ask_hub(self.id, partial(HfApi().preupload_lfs_files, self.id, checked, repo_type="dataset"))
+            operations += checked
+            bar.update(sum(file.size for _, file in batch))
+        return operations
+
+    def commit(self, operations: Sequence[CommitOperation], message: str) -> str:
+        commit = partial(HfApi().create_commit, self.id, operations, commit_message=message, repo_type="dataset")
+        return ask_hub(self.id, commit).oid
+
+
+def _checked(folder: Folder, copies: ExitStack, entry: Entry) -> CommitOperationAdd:
+    path, expected = entry
+    operation = CommitOperationAdd(path, copies.enter_context(folder.on_disk(path)))
+    if operation.upload_info.sha256.hex() != expected.sha256:
+        raise damaged(folder, path, "does not match its checksum")
+    return operation

@@ -1,0 +1,176 @@
+"""Through the real `huggingface_hub` client, against a stand-in."""
+
+import itertools
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+import yaml
+
+from evoscene_pipeline import publish
+from evoscene_schemas import open_store
+from evoscene_schemas.manifest import Manifest
+from tests.pipeline.checks import assert_holds
+from tests.support import sources
+from tests.support.commands import TOY, build, contents, flip_bit, pipeline, refused
+from tests.support.hub import TOKEN, sha256
+from tests.support.sources import take
+
+OTHER = "tests.support.toy_teachers:Other"
+TAKES = [take(4, 10 * number) for number in range(5)]
+FLAGS = ("--teacher", TOY, "--teacher", OTHER, "--stride", 2, "--key-frames", "2,4", "--shard-size", 0.04)
+REPO, URL = "lab/store", "hf://datasets/lab/store"
+NASTY = "<img src=x> | [link](javascript:x) `q`"
+
+
+@pytest.fixture
+def source(tmp_path):
+    return sources.robotwin_classic(tmp_path / "alice" / NASTY, TAKES)
+
+
+@pytest.fixture
+def store(source, tmp_path, monkeypatch):
+    monkeypatch.setenv("USER", "alice")
+    (source / "data/episode9.hdf5").write_bytes(b"not HDF5")
+    build(source, tmp_path / "store", *FLAGS, "--episodes", "0-3,9", "--skip-bad-episodes")
+    return tmp_path / "store"
+
+
+def assert_every_commit_is_whole(repo):
+    for files in repo.commits.values():
+        if "manifest.json" in files:
+            for path, file in Manifest.from_bytes(files["manifest.json"], "").files():
+                assert sha256(files[path]) == file.sha256
+
+
+def test_publishing_outlasts_rate_limits_and_dropped_connections(hub, store, monkeypatch):
+    monkeypatch.setattr(publish, "FILES_PER_COMMIT", 8)
+    faults = {}
+
+    def twice_each(method, path):
+        return next(faults.setdefault((method, path), itertools.cycle([429, "drop", None, None, None, 503, None])))
+
+    hub.fault = twice_each
+    assert "privately" in pipeline("publish", store, REPO)
+    repo = hub.repos[f"datasets/{REPO}"]
+    assert repo.private
+    assert ["manifest.json" in files for files in repo.commits.values()] == [False, False, False, True]
+    local = {path: digest for path, digest in contents(store).items() if path != "index/manifest.json"}
+    assert local.items() <= {path: sha256(data) for path, data in repo.files.items()}.items()
+    assert_holds(open_store(URL), TAKES[:4])
+    assert "is whole" in pipeline("verify", URL)
+
+
+def test_the_card_describes_the_store_and_nothing_private_is_published(hub, store, tmp_path):
+    pipeline("publish", store, REPO, "--public", "--source-licence", "CC BY 4.0")
+    repo = hub.repos[f"datasets/{REPO}"]
+    assert not repo.private
+    for data in repo.files.values():
+        assert not any(secret.encode() in data for secret in (str(tmp_path), "alice", TOKEN))
+    _, header, body = repo.files["README.md"].decode().split("---", 2)
+    assert [config["config_name"] for config in yaml.safe_load(header)["configs"]] == ["frames", "toy", "other"]
+    assert f"{open_store(store).manifest.codec_error('toy'):.2%}" in body
+    assert all(
+        text in body for text in ("CC BY 4.0", "MIT", "preview.jpg", URL, "&#60;img src=x&#62; &#124; &#91;link")
+    )
+    assert "<img" not in body and "non-commercial" not in body
+    assert "is public" in pipeline("publish", store, REPO, fails=True)
+
+
+def test_a_pi3_column_brings_its_terms(hub, source, tiny_weights, tmp_path):
+    build(source, tmp_path / "store", "--teacher", "pi3", "--weights", f"pi3={tiny_weights['pi3']}", "--episodes", 0)
+    pipeline("publish", tmp_path / "store", REPO)
+    assert "for non-commercial use only" in hub.repos[f"datasets/{REPO}"].files["README.md"].decode()
+
+
+def test_an_interrupted_upload_resumes_and_a_grown_store_sends_only_what_is_new(hub, source, store, monkeypatch):
+    def uploads():
+        return sum(method == "PUT" for method, _ in hub.requests)
+
+    monkeypatch.setattr(publish, "FILES_PER_COMMIT", 4)
+    hub.fault = lambda method, path: 403 if "/commit/" in path and len(hub.blobs) > 8 else None
+    assert "run the command again" in pipeline("publish", store, REPO, fails=True)
+    assert "is not a store" in pipeline("inspect", URL, fails=True)
+    hub.fault = lambda *_: None
+    pipeline("publish", store, REPO)
+    assert uploads() == len(hub.blobs)
+    pinned, sent, commits = open_store(URL), uploads(), len(hub.repos[f"datasets/{REPO}"].commits)
+    pipeline("publish", store, REPO)
+    assert (uploads(), len(hub.repos[f"datasets/{REPO}"].commits)) == (sent, commits)
+
+    build(source, store, *FLAGS, "--episodes", 4)
+    assert "6 of 21 files were new" in pipeline("publish", store, REPO)
+    assert_every_commit_is_whole(hub.repos[f"datasets/{REPO}"])
+    assert_holds(pinned, TAKES[:4])
+    assert_holds(open_store(URL), TAKES)
+
+
+def test_chosen_columns_make_a_whole_store_that_can_feed_a_new_teacher(hub, store, tmp_path):
+    pipeline("publish", store, REPO, "--column", "toy")
+    assert not any("other" in path for path in hub.repos[f"datasets/{REPO}"].files)
+    assert open_store(URL).columns == ("toy",)
+    grown, name = build(URL, tmp_path / "grown", "--teacher", OTHER), open_store(store).episodes[1].name
+    torch.testing.assert_close(grown.sample(name, 0).targets, open_store(store).sample(name, 0).targets, rtol=0, atol=0)
+    assert "would lose its toy" in pipeline("publish", store, REPO, "--column", "other", fails=True)
+
+
+def test_damage_and_other_peoples_data_are_never_uploaded_or_replaced(hub, source, store):
+    hub.add("datasets/lab/raw", source)
+    hub.repos["datasets/lab/raw"].private = True
+    assert "holds other files" in pipeline("publish", store, "lab/raw", fails=True)
+    flip_bit(store / "toy/000/000000.tar", -1)
+    assert "toy/000/000000.tar does not match" in pipeline("publish", store, REPO, fails=True)
+    assert "manifest.json" not in hub.repos[f"datasets/{REPO}"].files
+
+
+def test_datasets_opens_the_published_layout(hub, store, tmp_path):
+    pipeline("publish", store, REPO)
+    for path, data in hub.repos[f"datasets/{REPO}"].files.items():
+        (tmp_path / "clone" / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "clone" / path).write_bytes(data)
+    program = """
+import datasets, safetensors.numpy, sys
+frames, toy = (datasets.load_dataset(sys.argv[1], name, split="train") for name in (None, "toy"))
+assert len(frames) == 16 and list(frames["__key__"]) == list(toy["__key__"])
+assert frames[5]["json"]["frame"] == 1 and frames[5]["head.webp"].size == (48, 48)
+assert [name for name, _ in sorted(safetensors.deserialize(toy[0]["toy.safetensors"]))][0] == "codes"
+"""
+    subprocess.run(
+        [sys.executable, "-c", program, tmp_path / "clone"], check=True, env=os.environ | {"HF_HUB_OFFLINE": "1"}
+    )
+
+
+@pytest.mark.parametrize(
+    ("write", "expected"),
+    [
+        (sources.lerobot_v2, ["episode_000003.mp4"] * 3 + ["episode_000003.parquet"]),
+        (sources.lerobot_v3, ["file-000.mp4", "file-001.mp4", "file-001.parquet", "file-003.mp4"]),
+        (sources.robotwin_classic, ["episode3.hdf5", "episode3.json"]),
+    ],
+)
+def test_a_hub_source_fetches_only_the_episodes_asked_for(write, expected, hub, tmp_path):
+    folder = write(tmp_path / "upload", TAKES)
+    (folder / "README.md").write_text("---\nlicense: cc-by-nc-sa-4.0\n---\n")
+    hub.add("datasets/lab/raw", folder)
+    store = build("lab/raw", tmp_path / "store", "--episodes", 3)
+    assert_holds(store, TAKES[3:4])
+    assert (store.manifest.sources[0].hub_id, store.manifest.sources[0].licence) == ("lab/raw", "cc-by-nc-sa-4.0")
+    assert (
+        sorted(path.rpartition("/")[2] for path in hub.downloads() if not path.startswith(("meta", "README")))
+        == expected
+    )
+
+
+def test_a_glob_picks_archives_of_a_hub_dataset(hub, tmp_path):
+    for task, robot in itertools.product(("lift", "push"), ("piper", "ur5")):
+        folder = sources.robotwin_classic(tmp_path / "raw" / f"{robot}_clean_50", TAKES[:1])
+        shutil.make_archive(tmp_path / "upload/dataset" / task / folder.name, "zip", folder.parent, folder.name)
+    hub.add("datasets/lab/raw", tmp_path / "upload")
+    store = build("hf://datasets/lab/raw/dataset/*/ur5_*.zip", tmp_path / "store")
+    assert [episode.name for episode in store.episodes] == [f"{t}/ur5_clean_50/episode0" for t in ("lift", "push")]
+    assert len(hub.downloads()) == 2
+    assert "the robot is ur5, not piper" in refused("lab/raw", tmp_path / "mixed")
+    assert "has no dataset" in refused("lab/typo", tmp_path / "none")
