@@ -171,6 +171,6 @@ def test_a_glob_picks_archives_of_a_hub_dataset(hub, tmp_path):
     hub.add("datasets/lab/raw", tmp_path / "upload")
     store = build("hf://datasets/lab/raw/dataset/*/ur5_*.zip", tmp_path / "store")
     assert [episode.name for episode in store.episodes] == [f"{t}/ur5_clean_50/episode0" for t in ("lift", "push")]
-    assert len(hub.downloads()) == 2
+    assert {path.rpartition("/")[2] for path in hub.downloads()} == {"ur5_clean_50.zip"}
     assert "the robot is ur5, not piper" in refused("lab/raw", tmp_path / "mixed")
     assert "has no dataset" in refused("lab/typo", tmp_path / "none")

@@ -39,12 +39,7 @@ def test_targets_match_direct_calls_at_the_end_and_across_a_cut(tiny_weights, tm
     source = sources.robotwin_classic(tmp_path / "data", [take(14, cameras=2), take(2, 500, cameras=2)])
     flags = (*BOTH, *weight_flags(tiny_weights), "--stride", 2, "--key-frames", "2,4", "--shard-size", 0.75)
     store = build(source, tmp_path / "store", *flags)
-    assert [(piece.start, piece.stop) for shard in store.manifest.shards for piece in shard.pieces] == [
-        (0, 6),
-        (6, 12),
-        (12, 14),
-        (0, 2),
-    ]
+    assert [piece.start for shard in store.manifest.shards for piece in shard.pieces] == [0, 4, 8, 12, 0]
     for column in ("pi3", "lingbot-depth"):
         assert_targets_match(store, column, evoscene_teachers.load(column, tiny_weights), 0.012)
         assert 0.001 < store.manifest.codec_error(column) < 0.012

@@ -1,0 +1,97 @@
+"""The project as others install it, in clean environments outside the checkout. Each takes minutes."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import sources
+from tests.support.commands import REPOSITORY, build
+from tests.support.teachers import write_checkpoints
+
+pytestmark = pytest.mark.slow
+CONSTRAINTS = f"--constraint {REPOSITORY / 'constraints.txt'}"
+
+
+class Environment:
+    def __init__(self, folder):
+        subprocess.run([sys._base_executable, "-m", "venv", folder / "venv"], check=True)
+        self.folder = folder
+        # Compiling every module in advance would double the time.
+        self.variables = os.environ | {
+            "PATH": f"{folder}/venv/bin:/usr/bin:/bin",
+            "PIP_NO_COMPILE": "0",
+            "PYTHONPATH": "",
+        }
+
+    def run(self, line, cwd=None):
+        result = subprocess.run(
+            line, shell=True, cwd=cwd or self.folder, env=self.variables, capture_output=True, text=True
+        )
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    def follow_dockerfile(self, name):
+        """Runs its pip commands on the files that it would be sent, and then its entry command."""
+        text = (REPOSITORY / "docker" / f"{name}.Dockerfile").read_text().replace("\\\n", " ")
+        sent = re.findall(r"^!(.+)", (REPOSITORY / ".dockerignore").read_text(), re.MULTILINE)
+        self.run(f"mkdir {self.folder}/context && cp -r {' '.join(sent)} {self.folder}/context", REPOSITORY)
+        self.run(re.search(r"^RUN (pip .*)", text, re.MULTILINE)[1], self.folder / "context")
+        self.run("rm -r context")
+        assert "Usage" in self.run(" ".join(json.loads(re.search(r"^CMD (.*)", text, re.MULTILINE)[1])))
+
+    def trains(self, store, run):
+        self.run(f"evoscene-train {store} --out {run} --preset tiny --steps 3")
+        return json.loads(Path(self.folder, run, "metrics.jsonl").read_text().splitlines()[-1])["loss/pred"] > 0
+
+
+@pytest.fixture
+def source(tmp_path):
+    return sources.lerobot_v2(tmp_path / "data", [sources.take(4)])
+
+
+def test_the_pipeline_image_a_wheel_and_a_git_url_each_run_the_main_job(source, tmp_path):
+    clean, weights = (
+        Environment(tmp_path),
+        " ".join(f"--weights {k}={v}" for k, v in write_checkpoints(tmp_path).items()),
+    )
+    clean.follow_dockerfile("pipeline")
+    assert "ray" in clean.run("ray --version")
+    clean.run(f"pip wheel --no-deps --wheel-dir wheels {REPOSITORY}")
+    for number, where in enumerate(["wheels/*.whl", f"git+file://{REPOSITORY}"]):
+        clean.run(f"pip uninstall --yes evoscene && pip install {CONSTRAINTS} {where}")
+        clean.run(f"evoscene-pipeline build-teachers {source} --out store{number} {weights}")
+        clean.run(f"evoscene-pipeline inspect store{number} --html page.html")
+        assert clean.trains(f"store{number}", f"run{number}")
+
+
+def test_the_trainer_image_trains_and_exports_without_ray(source, tmp_path):
+    build(source, tmp_path / "store")
+    clean = Environment(tmp_path)
+    clean.follow_dockerfile("trainer")
+    assert not {"ray", "av", "h5py", "zarr"} & set(clean.run("pip list").split())
+    assert clean.trains("store", "run")
+    clean.run("evoscene-policy export run policy")
+
+
+def test_the_reader_works_beside_openpis_pins(source, tmp_path):
+    store = build(source, tmp_path / "store")
+    clean = Environment(tmp_path)
+    clean.run(
+        "pip install --upgrade pip && pip install --group reader torch==2.7.1 numpy==1.26.4 jaxtyping==0.2.36",
+        REPOSITORY,
+    )
+    clean.run(f"pip install --no-deps {REPOSITORY}")
+    (tmp_path / "read.py").write_text(
+        "import evoscene_schemas, numpy, webdataset\n"
+        "store = evoscene_schemas.open_store('store')\n"
+        "samples = list(webdataset.WebDataset(store.urls(), shardshuffle=False).compose(evoscene_schemas.to_samples(store)))\n"
+        "print(numpy.__version__, len(samples), store.sample('data/episode0', 1).targets['toy'].double().sum().item())\n"
+    )
+    version, count, total = clean.run("python read.py").split()
+    assert (version, count) == ("1.26.4", "4")
+    assert float(total) == pytest.approx(store.sample("data/episode0", 1).targets["toy"].double().sum().item())
