@@ -6,7 +6,7 @@ import secrets
 import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -21,8 +21,11 @@ _ALWAYS = {
     "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
     "RAY_BACKEND_LOG_LEVEL": "fatal",  # Ray Data's own actors draw an error-level line that means nothing.
 }
-# Despite its name it works on Linux, where it stops Ray from looking for the machine's outside address.
-_ONE_MACHINE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_ONE_MACHINE = {
+    # Despite its name it works on Linux, where it stops Ray from looking for the machine's outside address.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_worker_niceness": "0",  # At Ray's own 15, any other job on the machine would starve the build.
+}
 CONNECT_SECONDS = 10
 _OBJECT_STORE_BYTES = 256 << 20  # Only the plan and receipts pass through it.
 
@@ -65,6 +68,8 @@ def connected(address: str | None) -> Iterator[None]:
                 ray.init(logging_level=logging.CRITICAL, log_to_driver=False, **options)
         except ConnectionError as error:
             raise _unreachable(address, error) from None
+        # Ray prints pages there when a worker dies. The build says what matters itself, on stderr.
+        stack.enter_context(redirect_stdout(stack.enter_context(Path(os.devnull).open("w"))))
         stack.callback(ray.shutdown)
         yield
 

@@ -35,14 +35,18 @@ class _Tally:
     def __init__(self) -> None:
         self.frames: Counter[str] = Counter()
         self.started: Counter[tuple[str, int]] = Counter()
+        self.news: list[str] = []
 
     def advance(self, column: str, frames: int) -> None:
         self.frames[column] += frames
 
-    def counts(self) -> Counter[str]:
-        return self.frames
+    def report(self) -> tuple[Counter[str], list[str]]:
+        news, self.news = self.news, []
+        return self.frames, news
 
     def tries(self, stage: str, shard: int, more: int) -> int:
+        if more and self.started[stage, shard]:
+            self.news.append(f"A worker died with shard {shard} in the {stage} stage. Trying that again.")
         self.started[stage, shard] += more
         return self.started[stage, shard]
 
@@ -143,7 +147,10 @@ def run(job: Job, progress: Progress, environment: dict[str, str]) -> Iterator[O
     )
 
     def report() -> None:
-        progress.show(ray.get(tally.counts.remote()))
+        frames, news = ray.get(tally.report.remote())
+        progress.show(frames)
+        for message in news:
+            progress.say(message)
         if idle := progress.stalled_for():
             free = ray.available_resources()
             progress.say(

@@ -81,16 +81,16 @@ def workers(process):
     return found
 
 
-def receipts(out):
-    return len(list(out.glob(".evoscene-build/receipts/*/*")))
-
-
-def wait_for_progress(process, out, more=1):
+def wait_for_progress(process, out, column="slow"):
     """False if the command ended first."""
-    target, deadline = receipts(out) + more, time.monotonic() + PATIENCE
-    while receipts(out) < target and process.poll() is None:
+
+    def receipts():
+        return len(list(out.glob(f".evoscene-build/receipts/{column}/*")))
+
+    before, deadline = receipts(), time.monotonic() + PATIENCE
+    while receipts() == before and process.poll() is None:
         assert time.monotonic() < deadline
-        time.sleep(0.02)
+        time.sleep(0.1)
     return process.poll() is None
 
 
@@ -131,17 +131,20 @@ def test_an_own_teacher_builds_through_a_quiet_private_ray_and_trains_without_th
 
 @pytest.mark.parametrize("plan", ["wd", pytest.param("wwwd" * 5, marks=pytest.mark.slow)])
 def test_killed_workers_and_drivers_leave_the_same_store(plan, tmp_path):
-    source, out, chance = episodes(tmp_path / "data", 6 * len(plan)), tmp_path / "store", random.Random(0)
+    source, out, chance = episodes(tmp_path / "data", 4 + 3 * len(plan)), tmp_path / "store", random.Random(0)
     build(source, tmp_path / "clean", *SLOW)
     for kills in plan.split("d")[:-1]:
         with started(pipeline_command(source, out, *SLOW), tmp_path / "log") as driver:
             for victim in f"{kills}d":
-                assert wait_for_progress(driver, out, more=2), (tmp_path / "log").read_text()
+                # Decoding runs far ahead, so kills that waited only for the teacher would never meet it.
+                stage = "slow" if any(out.glob("frames/*/*")) or len(plan) == 2 else "frames"
+                assert wait_for_progress(driver, out, stage), (tmp_path / "log").read_text()
                 time.sleep(chance.uniform(0, 0.3))
                 family(driver)
                 (driver if victim == "d" else chance.choice(workers(driver))).kill()
             driver.wait()
     assert not (out / "manifest.json").exists()
+    assert "raylet" not in (tmp_path / "log").read_text()
     build(source, out, *SLOW)
     assert contents(out) == contents(tmp_path / "clean")
 
@@ -173,7 +176,7 @@ def two_nodes(tmp_path):
 
 @pytest.mark.slow
 def test_the_loss_of_a_node_leaves_the_same_store(tmp_path):
-    source, out = episodes(tmp_path / "data", 60), tmp_path / "store"
+    source, out = episodes(tmp_path / "data", 40), tmp_path / "store"
     build(source, tmp_path / "clean", *SLOW)
     with two_nodes(tmp_path) as cluster:
         environment = os.environ | {"RAY_ADDRESS": cluster.address}

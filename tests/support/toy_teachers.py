@@ -30,7 +30,7 @@ class Other(Toy):
 
 class Slow(Toy):
     def encode(self, images):
-        time.sleep(0.05)
+        time.sleep(0.04)
         return super().encode(images)
 
 
