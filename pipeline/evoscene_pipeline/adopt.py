@@ -18,7 +18,7 @@ from evoscene_schemas.folder import Folder, open_folder
 from evoscene_schemas.index import damaged
 from evoscene_schemas.manifest import FRAMES, MANIFEST, WORKSPACE, File, Manifest
 from evoscene_schemas.opening import read_manifest
-from evoscene_schemas.writer import write_manifest
+from evoscene_schemas.writer import PLAN, write_manifest
 
 COPIES_AT_ONCE = 4
 
@@ -54,6 +54,7 @@ def adopt(source: Folder, folder: Folder) -> None:
     with ThreadPoolExecutor(COPIES_AT_ONCE) as pool:
         copies = map_ahead(pool, partial(_copy, source, folder), files, 2 * COPIES_AT_ONCE)
         list(tqdm(copies, "copying", len(files), leave=False, unit="file", disable=None))
+    folder.remove(PLAN)  # Of a build that finished nothing.
     write_manifest(folder, manifest)
 
 

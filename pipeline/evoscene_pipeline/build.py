@@ -68,6 +68,8 @@ def examine(request: Request, base: Manifest | None, settings: Settings, scratch
     for note in found.notes:
         say(f"note: {note}")
     _report(request, found, found.problems)
+    if not base and not found.offers:
+        raise EvoSceneError("--episodes matches no episode in these archives. Check their numbering.")
     if not base and not any(
         usable_starts(offer.scan.usable, settings.horizon).any() for offer in found.offers.values()
     ):

@@ -123,21 +123,17 @@ def run(job: Job, progress: Progress, environment: dict[str, str]) -> Iterator[O
         dataset = dataset.map(
             FramesWorker,
             fn_constructor_args=("frames", shared, tally, environment),
-            compute=ray.data.ActorPoolStrategy(
-                min_size=1, max_size=workers, initial_size=workers, max_tasks_in_flight_per_actor=1
-            ),
+            compute=ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=1),
             num_cpus=1,
         )
     workers = min(len(shards), gpus or sum(map(bool, nodes)))
     at_once = SHARDS_PER_GPU if gpus else 1
-    threads = {"OMP_NUM_THREADS": str(1 if gpus else min(filter(None, nodes)))}
+    threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(1 if gpus else min(filter(None, nodes)))}
     dataset = dataset.map(
         TeacherWorker,
         fn_constructor_args=("teacher", shared, tally, environment | threads),
         compute=ray.data.ActorPoolStrategy(
-            min_size=1,
-            max_size=workers,
-            initial_size=workers,
+            size=workers,
             max_tasks_in_flight_per_actor=at_once,
             max_concurrent_calls_per_actor=at_once,
             enable_true_multi_threading=True,

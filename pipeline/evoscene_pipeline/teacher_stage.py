@@ -70,6 +70,9 @@ class TeacherStage:
         self.device_thread = ThreadPoolExecutor(
             1, initializer=torch.set_num_threads, initargs=(torch.get_num_threads(),)
         )
+        # While the first frames are decoded. A failure is raised again when the teacher is needed.
+        for column in job.teachers.keys() & {column for shard in job.plan.shards for column in job.missing(shard)}:
+            self.device_thread.submit(self._teacher, column)
 
     def __call__(self, shard: Shard) -> Outcome:
         for column in self.job.missing(shard):

@@ -25,6 +25,7 @@ from evoscene_schemas.folder import Folder
 from evoscene_schemas.index import read_checked
 from evoscene_schemas.manifest import (
     FRAMES,
+    INDEX,
     MANIFEST,
     SPARE_MANIFEST,
     STORE_FILE,
@@ -160,7 +161,8 @@ def commit(folder: Folder, plan: Manifest) -> Manifest:
     folder.remove(PLAN)  # Before the files that it names.
     listed = {path for path, _ in manifest.files()}
     for path in folder.list().keys() - listed:
-        if STORE_FILE.fullmatch(path):  # Left by an earlier version, or by a plan that changed.
+        # Left by an earlier version, or by a plan that changed.
+        if STORE_FILE.fullmatch(path) and path.partition("/")[0] in (INDEX, *plan.all_columns):
             folder.remove(path)
     return manifest
 

@@ -72,6 +72,13 @@ def test_robotwin_zips_build_as_downloaded(tmp_path):
     assert stamps(tmp_path / "store") == written
 
 
+def test_a_choice_of_episodes_passes_over_archives_that_lack_them(tmp_path):
+    for name, takes in (("long", TAKES), ("short", TAKES[:1])):
+        shutil.make_archive(tmp_path / "archives" / name, "gztar", sources.lerobot_v2(tmp_path / name, takes))
+    assert_holds(build(tmp_path / "archives", tmp_path / "store", "--episodes", 2), TAKES[2:])
+    assert "matches no episode" in refused(tmp_path / "archives", tmp_path / "none", "--episodes", 7)
+
+
 def test_an_archive_beside_its_own_folder_counts_once(tmp_path):
     folder = sources.robotwin_classic(tmp_path / "task" / "demo_clean", TAKES[:1])
     shutil.make_archive(folder, "zip", folder.parent, folder.name)

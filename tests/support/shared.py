@@ -1,4 +1,4 @@
-"""Real datasets and full-size golden vectors, which lie beside the checkout and not in it."""
+"""Real datasets, which lie beside the checkout and not in it."""
 
 from pathlib import Path
 

@@ -7,9 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.seeded import seeded_state_dict
-from tests.support.shared import SHARED
 
-GOLDEN = {"tiny": Path(__file__).parents[1] / "teachers" / "golden", "full": SHARED / "reference" / "teachers"}
+GOLDEN = Path(__file__).parents[1] / "teachers" / "golden"
 STEMS = {
     "tiny": {"pi3": "pi3-tiny", "lingbot-depth": "lingbot-depth-tiny", "moge": "moge2-tiny"},
     "full": {"pi3": "pi3", "lingbot-depth": "lingbot-depth-vitl", "moge": "moge2-vitb-normal"},
@@ -17,7 +16,7 @@ STEMS = {
 
 
 def reference_file(network, size, ending):
-    return GOLDEN[size] / f"{STEMS[size][network]}.{ending}"
+    return GOLDEN / f"{STEMS[size][network]}.{ending}"
 
 
 def shapes(network, size="tiny"):

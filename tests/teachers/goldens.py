@@ -11,7 +11,7 @@ from tests.support.teachers import GOLDEN, reference_file
 EXACT = 2e-5
 THROUGH_THE_SOLVE = 1e-3
 
-_views = [load_file(GOLDEN["tiny"] / f"inputs.view{view}.safetensors") for view in range(3)]
+_views = [load_file(GOLDEN / f"inputs.view{view}.safetensors") for view in range(3)]
 IMAGES = torch.stack([view["image"] for view in _views])[None]
 DEPTH = torch.stack([view["depth"] for view in _views])[None].float()
 WITH_MIRROR = torch.cat([IMAGES, IMAGES.flip(-1)])

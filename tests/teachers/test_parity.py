@@ -6,12 +6,11 @@ import pytest
 import torch
 
 from evoscene_teachers import load
-from tests.support.shared import needs_shared
 from tests.support.teachers import model_config, seeded_weights, write_checkpoint, write_checkpoints
 from tests.teachers.goldens import DEPTH, EXACT, IMAGES, THROUGH_THE_SOLVE, WITH_MIRROR, golden_error, relative_error
 
 
-@pytest.fixture(scope="module", params=["tiny", pytest.param("full", marks=[pytest.mark.slow, needs_shared])])
+@pytest.fixture(scope="module", params=["tiny", pytest.param("full", marks=pytest.mark.slow)])
 def size(request):
     return request.param
 

@@ -19,7 +19,7 @@ def slanted_table(relief, jitter, shift=0.3):
 
 
 def test_upstreams_six_cases_in_one_batch():
-    golden = load_file(GOLDEN["tiny"] / "moge2-solve.golden.safetensors")
+    golden = load_file(GOLDEN / "moge2-solve.golden.safetensors")
     points, uv = golden["points"].flatten(1, 2).mT, golden["uv"].flatten(0, 1).T
     shift = ShiftSolver()(points, uv, golden["mask"].flatten(1).bool())
     assert shift.tolist() == pytest.approx(golden["shift"].tolist(), abs=1e-5)

@@ -6,7 +6,6 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.flop_counter import FlopCounterMode
 
 from evoscene_teachers import Speed, load
-from tests.support.shared import needs_shared
 from tests.support.teachers import model_config, shapes
 from tests.teachers.goldens import DEPTH, EXACT, IMAGES, THROUGH_THE_SOLVE, WITH_MIRROR, golden_error, relative_error
 
@@ -106,7 +105,6 @@ def hollow_checkpoint(folder, network):
     return folder / network
 
 
-@needs_shared
 def test_no_more_flops_than_the_features_need(tmp_path):
     weights = {network: hollow_checkpoint(tmp_path, network) for network in ("pi3", "lingbot-depth", "moge")}
 

@@ -52,14 +52,19 @@ def fingerprint(archive: Place, selection: Selection) -> str:
         return xxhash.xxh3_128_hexdigest(head + file.read() + f"{name} {size} {changed} {selection}".encode())
 
 
-def unpack(archive: Place, target: Path, selection: Selection) -> Place:
-    """`target` appears whole or not at all, and is kept for the next try at the same build."""
+def unpack(archive: Place, target: Path, selection: Selection) -> Place | None:
+    """None if it holds only episodes that were not asked for.
+
+    `target` appears whole or not at all, and is kept for the next try at the same build.
+    """
     if not target.exists():
         partial_folder = target.with_name(f"{uuid.uuid4().hex}.partial")
         partial_folder.mkdir(parents=True)
         try:
             with reading(archive.path):
-                _extract(archive.path, partial_folder, selection)
+                names = _extract(archive.path, partial_folder, selection)
+            if selection.leaves_no_episode(names):
+                return None
             partial_folder.rename(target)
         finally:
             shutil.rmtree(partial_folder, ignore_errors=True)
@@ -69,11 +74,13 @@ def unpack(archive: Place, target: Path, selection: Selection) -> Place:
     return Place(target / inside[0], place.label) if inside == [place.label.name] else place
 
 
-def _extract(path: Path, folder: Path, selection: Selection) -> None:
-    limit, total = FREE_BYTES + MAX_GROWTH * path.stat().st_size, 0
+def _extract(path: Path, folder: Path, selection: Selection) -> list[PurePosixPath]:
+    """Gives the names of all its files, also of those that it left out."""
+    limit, total, names = FREE_BYTES + MAX_GROWTH * path.stat().st_size, 0, []
     for count, member in enumerate(_members(path, limit)):
         name, total = _inside(path, member.name), total + member.size
         _check_total(path, count, total, limit)
+        names.append(name)
         if name.name.startswith("._") or "__MACOSX" in name.parts or not selection.may_need(name):
             continue
         if member.size + _BLOCK > shutil.disk_usage(folder).free:
@@ -84,6 +91,7 @@ def _extract(path: Path, folder: Path, selection: Selection) -> None:
         elif source := member.open():
             with source, (folder / name).open("wb") as copy:
                 shutil.copyfileobj(source, copy, _BLOCK)
+    return names
 
 
 def _inside(path: Path, name: str) -> PurePosixPath:

@@ -81,9 +81,11 @@ class Finder:
         try:
             unpacked = archives.fingerprint(place, self.selection)
             key = xxhash.xxh3_128_hexdigest(f"{unpacked} {self.options}".encode())
-            if key in self.stored_archives:
+            if key in self.stored_archives or not (
+                top := archives.unpack(place, self.scratch / unpacked, self.selection)
+            ):
                 return []
-            inside = _walk(archives.unpack(place, self.scratch / unpacked, self.selection), MAX_DEPTH)
+            inside = _walk(top, MAX_DEPTH)
             contents: list[tuple[Place, _Item]] = [
                 (where, replace(what, archive=key) if isinstance(what, Dataset) else what)
                 for where, what in inside

@@ -45,6 +45,8 @@ def download(url: str, selection: Selection) -> Download:
     files = [path for path in matched if selection.may_need(path) and not rlds.is_part(path)]
     if any(map(rlds.is_part, matched)) and all(path.suffix in ("", ".md") for path in files):
         raise rlds.refusal(url)
+    if selection.leaves_no_episode(matched):
+        raise EvoSceneError(f"--episodes matches no episode of {url}. Check its numbering.")
     if not files:
         raise EvoSceneError(f"{url} matches no file of the dataset {where.repo}. Check the path after its name.")
 

@@ -1,6 +1,7 @@
 """`--episodes 0-9,12`: episodes by the numbers that their source gives them."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
@@ -28,3 +29,8 @@ class Selection:
     def may_need(self, path: PurePosixPath) -> bool:
         """False for a file that its name gives to an episode which was not asked for."""
         return all(number in self for number in map(episode_number, path.parts) if number is not None)
+
+    def leaves_no_episode(self, paths: Iterable[PurePosixPath]) -> bool:
+        """True if these files are named by episode, and none of those was asked for."""
+        numbers = {episode_number(part) for path in paths for part in path.parts} - {None}
+        return bool(numbers) and not any(number in self for number in numbers)

@@ -14,6 +14,8 @@ from evoscene_pipeline.sources.recording import MAX_PIXELS, BadInput, check_size
 
 # No playlists, which would have FFmpeg open other files and addresses.
 _CONTAINERS = {"format_whitelist": "mov,mp4,matroska,webm,avi", "protocol_whitelist": "file"}
+# In frames. Where frames are stored out of order, a seek can land on a key frame that is shown after its target.
+SEEK_MARGINS = (0, 32)
 
 
 @dataclass(frozen=True)
@@ -63,11 +65,14 @@ def decode(path: Path, wanted: Int[np.ndarray, " rows"], pixel_format: str | Non
         # The pipeline's parallelism is across shards.
         stream.codec_context.thread_count = 1
         stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
-        if wanted[0] > 0:
-            container.seek(int(ticks[wanted[0]]), stream=stream)
-        frames = container.decode(stream)
-        frame = next(frames, None)
-        position = 0 if frame is None or wanted[0] == 0 else int(ticks.searchsorted(frame.pts or 0))
+        for margin in SEEK_MARGINS:
+            if wanted[0] > 0:
+                container.seek(int(ticks[max(wanted[0] - margin, 0)]), stream=stream)
+            frames = container.decode(stream)
+            frame = next(frames, None)
+            position = 0 if frame is None or wanted[0] == 0 else int(ticks.searchsorted(frame.pts or 0))
+            if position <= wanted[0]:
+                break
         for target in wanted:
             while frame is not None and position < target and not frame.is_corrupt:
                 frame, position = next(frames, None), position + 1

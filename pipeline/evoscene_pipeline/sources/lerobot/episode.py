@@ -54,6 +54,7 @@ def open_episode(meta: Meta, location: Location) -> Recording:
         if key in image_keys:
             tracks[key] = ParquetImages(key, feature, meta, location.spans)
     cameras = {key: tracks[key] for key in meta.features if key in tracks and not meta.features[key].is_depth}
+    absent = [key for key, feature in meta.features.items() if feature.dtype == "image" and key not in image_keys]
     recording = Recording(
         file=path,
         rows=Rows(signals, dict(texts), np.ones(len(table), bool)),
@@ -65,6 +66,7 @@ def open_episode(meta: Meta, location: Location) -> Recording:
         depths=_aligned(cameras, {key: track for key, track in tracks.items() if key not in cameras}),
         robot=meta.robot,
         fps=meta.fps,
+        notes=tuple(f"the camera {key} is declared but not in the rows, and is left out" for key in absent),
     )
     return galaxea.adapt(meta, recording) if galaxea.matches(signals) else _with_task(meta, location, recording)
 
@@ -146,5 +148,6 @@ def _with_task(meta: Meta, location: Location, recording: Recording) -> Recordin
         if "task_index" in rows.signals:
             raise BadInput(f"{meta.root}/meta/tasks.{'parquet' if meta.shares_files else 'jsonl'} is missing or empty")
         rows.texts["task"] = [task_from_name(meta.name)] * len(rows.usable)
-        return replace(recording, notes=(f"no instruction, so the folder's name is used: {rows.texts['task'][0]!r}",))
+        note = f"no instruction, so the folder's name is used: {rows.texts['task'][0]!r}"
+        return replace(recording, notes=(*recording.notes, note))
     return recording

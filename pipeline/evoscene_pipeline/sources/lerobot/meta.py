@@ -116,7 +116,9 @@ def _feature(key: str, entry: dict[str, Any], group_names: tuple[str, ...]) -> F
     names = tuple(_flattened(entry.get("names")))
     if group_names and len({name.rstrip("0123456789") for name in names}) <= 1:
         names = group_names  # They say more than `action_0`, `action_1`, ...
-    return Feature(str(entry.get("dtype")), names, details, bool(flagged) or "depth" in key.lower())
+    # Many writers leave the flag false on their depth maps.
+    named = "depth" in key.lower() and not any(word in key.lower() for word in ("rgb", "color"))
+    return Feature(str(entry.get("dtype")), names, details, bool(flagged) or named)
 
 
 def _flattened(names: object) -> Iterator[str]:

@@ -1,0 +1,25 @@
+import numpy as np
+import pytest
+
+from evoscene_pipeline.sources import video
+from tests.support import sources
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "options"),
+    [
+        ("closed.mp4", "libx264", {"bf": "3"}),
+        ("open.mp4", "libx264", {"x264-params": "open-gop=1:bframes=3:b-adapt=0:scenecut=0", "g": "10"}),
+        ("open.mkv", "libx264", {"x264-params": "open-gop=1:bframes=3:b-adapt=0:scenecut=0", "g": "10"}),
+        ("hevc.mp4", "libx265", {"x265-params": "keyint=10:scenecut=0:b-adapt=0:log-level=none"}),
+        ("part2.mp4", "mpeg4", {"bf": "2", "g": "10", "sc_threshold": "1000000000"}),
+        ("av1.mp4", "libsvtav1", {"g": "16"}),
+    ],
+)
+def test_decoding_can_start_at_any_frame(name, codec, options, tmp_path):
+    sources.write_video(tmp_path / name, map(sources.numbered_frame, range(45)), codec=codec, options=options)
+    assert len(video.timeline(tmp_path / name, exact=False).ticks) == 45
+    for start in range(44):
+        frames = video.decode(tmp_path / name, np.array([start, start, start + 1]), "rgb24")
+        square = (frame.transpose(2, 0, 1)[:, :, np.arange(48) * 4 // 3] for frame in frames)
+        assert list(map(sources.frame_number, square)) == [start, start, start + 1]
