@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 TOOLS := .venv/tools-installed
 
-.PHONY: install demo test test-slow lint closed-loop
+.PHONY: install demo test test-slow lint closed-loop bench
 
 install: $(INSTALLED)
 
@@ -36,3 +36,6 @@ lint: $(TOOLS)
 
 closed-loop: $(INSTALLED)
 	$(BIN)/python -m evoscene_demo.closed_loop --seeds "$(SEEDS)" --tasks "$(TASKS)" --variants "$(VARIANTS)"
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks --upstream "$(UPSTREAM)"

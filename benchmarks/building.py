@@ -1,0 +1,37 @@
+"""The whole command through Ray, less its start-up, beside a bare loop over the same teacher."""
+
+import itertools
+import subprocess
+
+import numpy as np
+
+import evoscene_teachers
+from benchmarks.rows import Row, alternate
+from benchmarks.teachers import real_frame
+from evoscene_pipeline.teacher_stage import FRAMES_PER_BATCH
+from tests.support import sources
+from tests.support.commands import command
+
+FRAMES = 100
+
+
+def rows(scratch):
+    frame, teacher, stores = real_frame(), evoscene_teachers.load("dinov2"), itertools.count()
+    batch = frame.repeat(FRAMES_PER_BATCH["cpu"], 1, 1, 1, 1)
+    for name, length in (("one", 1), ("many", 1 + FRAMES)):
+        images = np.stack([np.roll(frame[0].permute(0, 2, 3, 1), shift, axis=2) for shift in range(length + 1)])
+        take = sources.Take(images, sources.take(length).joints)
+        sources.robotwin_classic(scratch / name, [take])
+
+    def build(name):
+        arguments = ["build-teachers", scratch / name, "--out", scratch / f"store{next(stores)}", "--teacher", "dinov2"]
+        subprocess.run([command("evoscene-pipeline"), *arguments], check=True, capture_output=True)
+
+    def bare():
+        for _ in range(FRAMES // len(batch)):
+            teacher(batch)
+
+    teacher(batch)
+    start_up, whole, alone = alternate(lambda: build("one"), lambda: build("many"), bare, rounds=2)
+    note = f"dinov2-small; start-up {start_up:.0f} s"
+    yield Row.of_rates("build", FRAMES / (whole - start_up), FRAMES / alone, "frames/s", note)

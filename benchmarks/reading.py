@@ -1,0 +1,90 @@
+"""The trainer's loader on full-size samples in the page cache, beside stock WebDataset and bare reads."""
+
+import io
+import os
+import time
+from contextlib import closing
+from itertools import islice
+
+import numpy as np
+import safetensors.torch
+import torch
+import webdataset as wds
+from PIL import Image
+
+from benchmarks.rows import Row, alternate
+from benchmarks.teachers import real_frame
+from evoscene_schemas.chunks import target_rows
+from evoscene_schemas.images import encode_image
+from evoscene_trainer.data.corpus import Corpus
+from evoscene_trainer.data.loader import Loader
+from evoscene_trainer.data.steps import plan_steps
+from evoscene_trainer.overrides import override, preset
+from evoscene_trainer.planning import plan_run
+from evoscene_trainer.policy.prompt import byte_tokenizer
+from evoscene_trainer.ranks import Ranks
+from tests.support.stores import card, random_episode, write_store
+
+FRAMES, BATCH, ROUNDS = 96, 8, 7
+TEACHERS = (card("pi3", "3d", (16, 16), 2048), card("lingbot-depth", "depth", (16, 16), 1024))
+
+
+def rows(scratch):
+    episode = random_episode(FRAMES, size=224)
+    episode.images[:] = [np.roll(real_frame()[0].permute(0, 2, 3, 1), shift, axis=2) for shift in range(FRAMES)]
+    write_store(scratch / "store", [episode], teachers=TEACHERS)
+    config = override(preset("tiny"), {"batch.lanes": BATCH // 2, "batch.unroll": 2})
+    corpus, tokenizer = Corpus([str(scratch / "store")], config), byte_tokenizer()
+    store = corpus.sources[0].store
+    loader = Loader(corpus, plan_run(corpus, config, None, tokenizer).policy, config, Ranks(torch.device("cpu")))
+
+    _write_self_contained(store, scratch / "samples.tar")
+    stock = wds.WebDataset(str(scratch / "samples.tar"), shardshuffle=False).map(_decode).batched(BATCH)
+    first, sample = next(iter(stock)), store.sample(store.episodes[0].name, 1)
+    assert torch.equal(first[0][1].permute(0, 3, 1, 2), sample.images)
+    assert torch.equal(first[1][1], sample.targets["pi3"].bfloat16())
+
+    with closing(loader.stream(plan_steps(corpus, config, tokenizer))) as batches:
+
+        def ours():
+            for _ in islice(batches, FRAMES // BATCH):
+                pass
+            time.sleep(0.3)  # So that what it reads ahead is not charged to the other side.
+
+        seconds = alternate(ours, lambda: all(True for _ in stock), rounds=ROUNDS, clock=time.process_time)
+    yield Row.of_costs("loader", *(1000 * taken / FRAMES for taken in seconds), "CPU ms/sample")
+
+    reads = [("lingbot-depth", row) for row in range(FRAMES)]
+    reads += [("pi3", row) for row in target_rows(np.arange(FRAMES), FRAMES - 1, store.settings.key_frames).flat]
+    buffers = np.zeros((5 * BATCH, store.packings["pi3"].row_bytes), np.uint8)
+    tars = {column: os.open(store.urls(column)[0], os.O_RDONLY) for column in store.columns}
+    places = [(tars[c], store.packings[c].member_bytes, int(store.index.members(c).offset[row, 0])) for c, row in reads]
+
+    def checked():
+        for turn, (column, row) in enumerate(reads):
+            store.read_packed(column, row, buffers[turn % len(buffers)])
+
+    def bare():
+        for turn, (tar, size, offset) in enumerate(places):
+            os.preadv(tar, [buffers[turn % len(buffers)].data[:size]], offset)
+
+    seconds = alternate(checked, bare, rounds=3 * ROUNDS, clock=time.thread_time)
+    yield Row.of_costs("reads", *(1000 * taken / FRAMES for taken in seconds), "CPU ms/sample")
+
+
+def _write_self_contained(store, path):
+    """Each record has all its targets in bf16, and its images in the same lossless WebP as ours."""
+    with wds.TarWriter(str(path), encoder=False) as tar:
+        for frame in range(FRAMES):
+            sample = store.sample(store.episodes[0].name, frame)
+            tensors = {"pi3": sample.targets["pi3"].bfloat16(), "depth": sample.targets["lingbot-depth"][0].bfloat16()}
+            record = {"safetensors": safetensors.torch.save(tensors | {"actions": sample.actions})}
+            for view, image in enumerate(sample.images.permute(0, 2, 3, 1).numpy()):
+                record[f"{view}.webp"] = encode_image(image)
+            tar.write({"__key__": f"{frame:06d}", **record})
+
+
+def _decode(record):
+    tensors = safetensors.torch.load(record["safetensors"])
+    images = np.stack([Image.open(io.BytesIO(record[f"{view}.webp"])) for view in range(3)])
+    return torch.from_numpy(images), tensors["pi3"], tensors["depth"], tensors["actions"]
