@@ -89,8 +89,10 @@ def test_the_reader_works_beside_openpis_pins(source, tmp_path):
     (tmp_path / "read.py").write_text(
         "import evoscene_schemas, numpy, webdataset\n"
         "store = evoscene_schemas.open_store('store')\n"
-        "samples = list(webdataset.WebDataset(store.urls(), shardshuffle=False).compose(evoscene_schemas.to_samples(store)))\n"
-        "print(numpy.__version__, len(samples), store.sample('data/episode0', 1).targets['toy'].double().sum().item())\n"
+        "records = webdataset.WebDataset(store.urls(), shardshuffle=False)\n"
+        "samples = list(records.compose(evoscene_schemas.to_samples(store)))\n"
+        "total = store.sample('data/episode0', 1).targets['toy'].double().sum().item()\n"
+        "print(numpy.__version__, len(samples), total)\n"
     )
     version, count, total = clean.run("python read.py").split()
     assert (version, count) == ("1.26.4", "4")

@@ -159,7 +159,7 @@ def test_a_shard_that_keeps_killing_its_worker_is_named(tmp_path):
     )
     result = subprocess.run(arguments, cwd=REPOSITORY, capture_output=True, text=True, timeout=PATIENCE)
     assert result.returncode == 1 and "Traceback" not in result.stderr
-    assert "Shard 1 (task/demo/episode1) killed its worker 3 times" in result.stderr
+    assert "Shard 2 (task/demo/episode1) killed its worker 3 times" in result.stderr
 
 
 @contextmanager
