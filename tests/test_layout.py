@@ -48,5 +48,5 @@ def test_every_requirement_is_pinned_and_the_slim_installs_are_parts_of_the_plai
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     plain, groups = names(project["project"]["dependencies"]), project["dependency-groups"]
-    assert names(groups["reader"] + groups["trainer"]) <= plain
+    assert names(groups["store"] + groups["reader"] + groups["trainer"]) <= plain
     assert plain | names(groups["dev"]) <= names((ROOT / "constraints.txt").read_text().splitlines())
