@@ -80,6 +80,7 @@ def test_noise_and_time_differ_by_lane_step_and_seed(store, tmp_path):
 def test_time_follows_upstreams_distribution():
     times = draw_times(np.random.default_rng(0), 200_000)
     assert (times.mean(), (times > 0.9).mean()) == pytest.approx((0.559, 0.067), abs=0.003)
+    assert (draw_times(np.random.default_rng(0), 200_000, pure_noise=0.3) == 1).mean() == pytest.approx(0.3, abs=0.003)
 
 
 def test_unusable_frames_are_never_trained_on(tmp_path):
@@ -243,3 +244,10 @@ def test_a_schedule_can_be_sized_to_the_data(store):
     corpus, _ = planned([store], {"data.held_out": 0})
     steps = [total_steps(tiny({"epochs": epochs}), corpus) for epochs in (1, 80, 10**6)]
     assert steps == [200, 80 * (20 + 23 + 26 + 29 + 32) // 8, 20_000]
+
+
+def test_validation_has_every_term_even_at_a_long_stride(tmp_path):
+    write_store(tmp_path / "store", [random_episode(60, seed=seed) for seed in range(5)], stride=25)
+    corpus, _ = planned([tmp_path / "store"])
+    assert corpus.chunks(held_out=True) == 3
+    assert next(plan_steps(corpus, tiny(), byte_tokenizer(), held_out=True)).has_targets.all()

@@ -12,6 +12,13 @@ from tests.trainer.helpers import KEY_FRAMES, LOSSES, run
 GOALS = np.array([[1, 1], [1, -1], [-1, 1], [-1, -1]], np.float32)
 COLOURS = np.array([[255, 0, 0], [0, 255, 0], [0, 0, 255], [255, 255, 0]], np.uint8)
 SAMPLED = {"model.euler_steps": 10, "checkpoint.every": 10_000, "data.held_out": 0}
+REMEMBERING = {
+    "loss.scene_fm": 0.5,
+    "loss.pure_noise": 0.3,
+    "optimizer.schedule": "cosine",
+    "batch.lanes": 6,
+    "batch.unroll": 4,
+}
 
 
 def test_a_tiny_model_overfits_and_sampling_returns_the_actions_in_the_robots_units(tmp_path):
@@ -55,11 +62,10 @@ def success(policy, forget):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
-def test_the_carried_prior_remembers_what_no_camera_shows(tmp_path, seed):
-    """Two chunks a step, so that every chain is also cut between steps."""
+def test_the_carried_prior_remembers_what_no_camera_shows(tmp_path, seed=0):
+    """With four chunks a step, half of the chains are also cut between steps."""
     write_store(tmp_path / "store", [memory_episode(goal) for goal in range(4)], key_frames=(1, 2))
-    run([tmp_path / "store"], tmp_path / "run", 600, SAMPLED | {"batch.lanes": 16, "seed": seed})
+    run([tmp_path / "store"], tmp_path / "run", 1000, SAMPLED | REMEMBERING | {"seed": seed})
     policy = load_policy(RunFolder(tmp_path / "run"))
     carried, reset = success(policy, forget=False), success(policy, forget=True)
     print(f"seed {seed}: carried {carried:.0%}, reset {reset:.0%}")

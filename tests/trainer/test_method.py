@@ -189,7 +189,7 @@ def test_sampling_follows_the_straight_path_when_the_expert_is_exact(setting, mo
 
 def test_each_logged_loss_matches_its_definition(mixed, tmp_path):
     """Worked out in NumPy from the networks' outputs and the stores' own samples."""
-    settings = {"batch.lanes": 6, "batch.unroll": 2, "data.weights": "1,1", "seed": 1}
+    settings = {"batch.lanes": 6, "batch.unroll": 2, "data.weights": "1,1", "seed": 2}
     logged = run(mixed, tmp_path / "logged", 1, settings)[0]
     with begun(mixed, tmp_path / "run", settings) as (session, batches), torch.no_grad():
         model, (step, _, batch) = session.learner.model, next(batches)

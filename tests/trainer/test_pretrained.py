@@ -148,6 +148,7 @@ def test_plain_qwen_loads_and_sees_any_size_as_transformers_does(qwen, tmp_path,
 
 def test_lora_trains_adapters_and_expert_and_resumes_without_the_base_weights(store, tmp_path):
     settings = seeded_checkpoint(tmp_path / "weights") | {"lora.rank": 4, "runtime.precision": "bf16"}
+    settings["runtime.recompute"] = True
     base = load_file(tmp_path / "weights/model.safetensors")
     run([store], tmp_path / "run", 1, settings)
     shutil.rmtree(tmp_path / "weights")

@@ -92,8 +92,13 @@ def test_a_finished_run_continues_with_more_steps_and_otherwise_stays(mixed, unb
 
 @pytest.mark.parametrize(
     "file",
-    ["checkpoints/step-000009/rank-0000.safetensors", "checkpoints/step-000009/checkpoint.json", "run.json", "tokenizer.json"],
-)  # fmt: skip
+    [
+        "checkpoints/step-000009/rank-0000.safetensors",
+        "checkpoints/step-000009/checkpoint.json",
+        "run.json",
+        "tokenizer.json",
+    ],
+)
 def test_damage_is_reported_and_nothing_is_changed(mixed, copy, file):
     path, generator = copy / file, np.random.default_rng(0)
     whole = path.read_bytes()

@@ -1,6 +1,7 @@
 """Builds the model with no memory behind it, shards it, and only then fills each rank's rows."""
 
 import math
+import warnings
 from collections.abc import Callable
 from functools import partial
 
@@ -136,6 +137,8 @@ def _shard(model: Objective, ranks: Ranks, dtype: torch.dtype) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
+    # A layer's keys and values are views. The warning is about changing those in place, which nothing does.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
     mesh = init_device_mesh(ranks.device.type, (ranks.count,))
     # Inputs are not cast: the flow's time must stay in fp32.
     precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)

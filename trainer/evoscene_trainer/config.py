@@ -66,7 +66,7 @@ class Data(Section):
 class Batching(Section):
     lanes: PositiveInt = 64
     unroll: PositiveInt = 4
-    micro_lanes: PositiveInt = 4  # The most lanes on a device at once. It changes memory and speed, not the result.
+    micro_lanes: PositiveInt = 2  # The most lanes on a device at once. It changes memory and speed, not the result.
 
     @property
     def chunks(self) -> int:
@@ -80,6 +80,7 @@ class Loss(Section):
     pred: NonNegativeFloat = 0.10
     scene_fm: NonNegativeFloat = 0.01
     action_error: Literal["squared", "l1"] = "squared"
+    pure_noise: Fraction = 0.0  # The share of chunks whose flow time is 1.
 
 
 class Optimizer(Section):

@@ -45,9 +45,8 @@ _TINY: dict[str, Any] = {
 
 _LORA: dict[str, Any] = {
     "steps": None,
-    "lora.rank": 32,
+    "lora.rank": 16,
     "batch.lanes": 8,
-    "batch.micro_lanes": 2,
     "optimizer.warmup": 100,
     "optimizer.schedule": "cosine",
     "runtime.recompute": True,
@@ -65,7 +64,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "loss.action_error": "l1",
         "batch.lanes": 256,
         "batch.unroll": 1,
-        "batch.micro_lanes": 16,
+        "batch.micro_lanes": 8,
     },
     "lora": _LORA,
     "tiny": _TINY,

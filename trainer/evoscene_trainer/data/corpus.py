@@ -64,7 +64,7 @@ class Corpus:
         self.sources = [Source(store, self, config, pins[i] if pins else None) for i, store in enumerate(stores)]
 
     def starts(self, held_out: bool) -> list[Starts]:
-        return [Starts(source.usable & (source.held_out == held_out), source.last) for source in self.sources]
+        return [Starts(source.validation if held_out else source.training, source.last) for source in self.sources]
 
     def chunks(self, held_out: bool) -> int:
         return sum(int(np.count_nonzero(starts.usable)) for starts in self.starts(held_out))
@@ -83,24 +83,27 @@ class Source:
         rows = int(index.shard_bounds[len(shards[FRAMES])])
         self.state: Float[np.ndarray, "rows state"] = index.signals(corpus.state.keys)[:rows]
         self.action: Float[np.ndarray, "rows action"] = index.signals(corpus.action.keys)[:rows]
-        self.usable: Bool[np.ndarray, " rows"] = index.starts(self.horizon)[:rows]  # As a chunk's start.
+        usable = index.starts(self.horizon)[:rows]
         self._text_codes, self._texts = index.texts(config.data.instruction or store.settings.instruction)
         self._has_features = {column: index.has_features(column) for column in columns}
         index.members(FRAMES)  # Read now, and not by several threads at once.
 
         episodes = {episode.name: index.rows_of(episode) for episode in store.episodes}
-        episodes = {name: span for name, span in episodes.items() if self.usable[span].any()}
+        episodes = {name: span for name, span in episodes.items() if usable[span].any()}
         if not episodes:
             raise EvoSceneError(
                 f"{store.folder} has no {self.horizon} usable steps in a row. Lower model.horizon, or leave it out."
             )
         held_out = _hold_out(list(episodes), config.data.held_out)
         self.last: Int[np.ndarray, " rows"] = np.arange(rows, dtype=np.int32)  # Of each row's episode.
-        self.held_out: Bool[np.ndarray, " rows"] = np.zeros(rows, bool)
         for span in episodes.values():
             self.last[span] = span.stop - 1
-        for name in held_out:
-            self.held_out[episodes[name]] = True
+        self.training: Bool[np.ndarray, " rows"] = usable.copy()  # The rows at which chunks start.
+        self.validation = np.zeros_like(usable)
+        # Validation is short, so it keeps to the chains on the stride, which have all five terms.
+        stride = math.gcd(store.settings.stride, corpus.timing.spacing)
+        for span in (episodes[name] for name in held_out):
+            self.training[span], self.validation[span][::stride] = False, usable[span][::stride]
 
         teachers = {role: need.teacher.name for role, need in corpus.needs.items()}
         self.pin = StorePin(
@@ -133,7 +136,7 @@ class Source:
     def _digest(self) -> str:
         digest, codes = xxhash.xxh3_128(), self._text_codes[: len(self.state)]
         texts = np.array([xxhash.xxh3_64_intdigest(text.encode()) for text in self._texts], np.uint64)
-        for array in (self.state, self.action, self.usable, self.last, self.held_out, texts[codes]):
+        for array in (self.state, self.action, self.training, self.validation, self.last, texts[codes]):
             digest.update(array.data)
         return digest.hexdigest()
 

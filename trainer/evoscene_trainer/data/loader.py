@@ -53,6 +53,7 @@ class Loader:
     def __init__(self, corpus: Corpus, spec: PolicySpec, config: Config, ranks: Ranks) -> None:
         self._corpus, self._spec, self._device = corpus, spec, ranks.device
         self._unroll, self._readers = config.batch.unroll, config.runtime.readers
+        self._pure_noise = config.loss.pure_noise
         most = math.ceil(config.batch.lanes / ranks.count)
         self.passes = math.ceil(most / config.batch.micro_lanes)  # Micro-batches per step.
         self.width = math.ceil(most / self.passes)  # Lanes per micro-batch.
@@ -122,7 +123,7 @@ class Loader:
 
         def draw(place: int) -> None:
             generator, own = step.generator(filled[place]), slice(place, None, self.width)
-            time[own] = draw_times(generator, self._unroll)
+            time[own] = draw_times(generator, self._unroll, self._pure_noise)
             for noise in buffers.noise:
                 noise.numpy()[own] = generator.standard_normal((self._unroll, *noise.shape[1:]), np.float32)
             colours[own] = generator.uniform(-1, 1, colours[own].shape)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_trainer.config import Data, Normalisation
@@ -12,7 +12,7 @@ from evoscene_trainer.data.corpus import Corpus, Source
 from evoscene_trainer.policy.vectors import LIMIT, Vector, places
 
 EPSILON = 1e-6  # LingBot-VLA's.
-RELATIVE_SAMPLE = 2_000_000  # Values per dimension from which the quantiles of relative actions are taken.
+RELATIVE_SAMPLE = 500_000  # Values per dimension from which the quantiles of relative actions are taken.
 Column = Float[np.ndarray, " value"]
 
 
@@ -86,11 +86,11 @@ def fit_vectors(corpus: Corpus, data: Data, relative_to: Sequence[int | None]) -
     return vector(corpus.state, states()), vector(corpus.action, actions())
 
 
-def _reached(source: Source, starts: Int[np.ndarray, " start"]) -> Int[np.ndarray, " row"]:
+def _reached(source: Source, starts: Int[np.ndarray, " start"]) -> Bool[np.ndarray, " rows"]:
     """The rows whose action is in some chunk."""
-    end_of_latest = np.full(len(source.last), -1)
+    end_of_latest = np.full_like(source.last, -1)
     end_of_latest[starts] = np.minimum(starts + source.horizon - 1, source.last[starts])
-    return np.flatnonzero(np.maximum.accumulate(end_of_latest) >= np.arange(len(source.last)))
+    return np.maximum.accumulate(end_of_latest) >= np.arange(len(source.last), dtype=np.int32)
 
 
 def _relative_extremes(source: Source, starts: Int[np.ndarray, " start"], dimension: int, origin: int) -> list[float]:

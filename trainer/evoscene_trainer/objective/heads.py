@@ -11,19 +11,26 @@ from evoscene_trainer.policy.layers import learned
 from evoscene_trainer.policy.network import Scene
 
 
+class LayerNorm(nn.LayerNorm):
+    """In fp32, also when FSDP hands over its weights in bf16."""
+
+    def forward(self, x: Float[Tensor, "*shape width"]) -> Float[Tensor, "*shape width"]:
+        return F.layer_norm(x.float(), self.normalized_shape, self.weight.float(), self.bias.float())
+
+
 class Reader(nn.Module):
     """Queries read a context by cross-attention, then pass through an MLP."""
 
     def __init__(self, width: int, heads: int, head_size: int) -> None:
         super().__init__()
         self.heads = heads
-        self.norm1 = nn.LayerNorm(width)
-        self.norm2 = nn.LayerNorm(width)
+        self.norm1 = LayerNorm(width)
+        self.norm2 = LayerNorm(width)
         self.to_q = nn.Linear(width, heads * head_size, bias=False)
         self.to_kv = nn.Linear(width, 2 * heads * head_size, bias=False)
         self.to_out = nn.Linear(heads * head_size, width, bias=False)
         self.mlp = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, width, bias=False), nn.GELU(), nn.Linear(width, width, bias=False)
+            LayerNorm(width), nn.Linear(width, width, bias=False), nn.GELU(), nn.Linear(width, width, bias=False)
         )
 
     def forward(
@@ -81,7 +88,7 @@ class DepthHead(nn.Module):
         self.proj_in2 = nn.Linear(width, width)
         self.reader = Reader(width, heads, head_size)
         self.proj_out = nn.Linear(width, teacher.width)
-        self.norm_out = nn.LayerNorm(teacher.width)
+        self.norm_out = LayerNorm(teacher.width)
 
     def forward(
         self,
@@ -99,4 +106,4 @@ class DepthHead(nn.Module):
         visible = F.pad(has_view.repeat_interleave(images.shape[2], dim=1), (0, scene.shape[1]), value=True)
         queries = (self.proj_in1(bank).float() + self.view_offset[views, None]).repeat(batch, 1, 1)
         x = self.reader(queries, context.flatten(0, 1), visible.repeat_interleave(turns, dim=0), read_queries=True)
-        return self.norm_out(self.proj_out(x).float()).unflatten(0, (batch, turns))
+        return self.norm_out(self.proj_out(x)).unflatten(0, (batch, turns))
