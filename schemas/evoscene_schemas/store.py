@@ -116,6 +116,16 @@ class Store:
             )
         self._read(column, row, {0: out.data[: self.packings[column].member_bytes]})
 
+    def open_tar(self, shard: Shard, column: str) -> int:
+        """A file descriptor, which the caller closes. With a cache, this is what fetches the tar."""
+        path = shard.path(column)
+        if self.cache:
+            return self.cache.open(self.folder, path, shard.tars[column])
+        try:
+            return os.open(self.folder.full(path), os.O_RDONLY)
+        except FileNotFoundError:
+            raise damaged(self.folder, path, "is missing") from None
+
     def check_present(self, columns: Sequence[str]) -> None:
         """Fails now, and not hours into a run, if a tar of `frames` or of these columns is missing or cut."""
         known = (FRAMES, *map(self._known, columns))
@@ -160,15 +170,7 @@ class Store:
         raise self._damaged(column, row)
 
     def _fill(self, shard: Shard, column: str, row: int, buffers: Mapping[int, memoryview]) -> bool:
-        members, path, entry = self.index.members(column), shard.path(column), shard.tars[column]
-        try:
-            tar = (
-                self.cache.open(self.folder, path, entry)
-                if self.cache
-                else os.open(self.folder.full(path), os.O_RDONLY)
-            )
-        except FileNotFoundError:
-            raise damaged(self.folder, path, "is missing") from None
+        members, entry, tar = self.index.members(column), shard.tars[column], self.open_tar(shard, column)
         try:
             return all(
                 os.preadv(tar, [out], min(int(members.offset[row, member]), entry.size)) == len(out)

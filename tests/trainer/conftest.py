@@ -5,7 +5,7 @@ from tests.support.stores import random_episode, write_store
 from tests.trainer.helpers import KEY_FRAMES
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="module")
 def one_thread():
     """These tensors are too small to gain from more, and subprocesses must round as this process does."""
     before = torch.get_num_threads()

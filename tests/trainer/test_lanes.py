@@ -85,3 +85,30 @@ def test_weights_are_shares_of_the_chunks_whatever_the_chains_lengths(weights, s
     lanes = Lanes(starts, spacing=10, lanes=8, unroll=4, seed=0, weights=weights)
     counts = Counter(source for _ in range(500) for source in lanes.deal().source.flat)
     assert counts[0] / counts.total() == pytest.approx(share, abs=0.01)
+
+
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=12), SIZES, st.integers(1, 14), st.integers(1, 9))
+def test_a_window_limits_the_shards_in_play_and_still_deals_every_start_once_per_epoch(lengths, sizes, window, steps):
+    episodes, ends = [[True] * length for length in lengths], np.cumsum(lengths)
+    starts = [starts_of(episodes)._replace(cuts=[0, *ends[:-1]], window=window)]
+    expected = chains_of(episodes, sizes["spacing"])
+    dealt = play(Lanes(starts, **sizes), (40 * sum(lengths) // sizes["lanes"] + 130) // sizes["unroll"])
+    # Teams finish their hands at different times, so epochs overlap; but a shard is never left half dealt.
+    counts = Counter(chain[0] for _, chain in dealt)
+    by_shard = {
+        shard: [counts[c[0]] for c in expected if ends.searchsorted(c[0], "right") == shard]
+        for shard in range(len(ends))
+    }
+    assert all(max(found) - min(found) <= min(window, sizes["lanes"]) for found in by_shard.values())
+    assert max(counts.values()) - min(counts[chain[0]] for chain in expected) <= min(window, sizes["lanes"])
+
+    alone = play(Lanes(starts, **sizes | {"lanes": 1, "unroll": sum(lengths)}), 2)
+    for epoch in (alone[: len(expected)], alone[len(expected) :]):
+        assert sorted(chain for _, chain in epoch) == expected
+        shards = [ends.searchsorted(chain[0], "right") for _, chain in epoch]
+        assert all(len(set(shards[: at + 1]) & set(shards[at:])) <= window for at in range(len(shards)))
+
+    unbroken = Lanes(starts, **sizes)
+    saved = [unbroken.deal() for _ in range(steps)][-1].after.model_dump_json()
+    resumed = Lanes(starts, **sizes, position=Position.model_validate_json(saved))
+    assert all(np.array_equal(resumed.deal().row, unbroken.deal().row) for _ in range(5))

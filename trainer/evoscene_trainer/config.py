@@ -59,6 +59,7 @@ class Data(Section):
     normalisation: Normalisation = "bounds_99"
     layout: Layout = "grouped"
     weights: Annotated[tuple[PositiveFloat, ...], Commas] | None = None  # Each store's share; None goes by size.
+    window: PositiveInt | None = None  # Shards in play. None is all of them, or as many as suit the cache.
     held_out: Fraction = 0.01
     colour_jitter: Fraction = 0.0
 
@@ -106,6 +107,12 @@ class Runtime(Section):
     peak_tflops: PositiveFloat | None = None  # Of one device; None looks it up by name.
 
 
+class Caching(Section):
+    folder: str | None = None  # None is EVOSCENE_CACHE, or ~/.cache/evoscene.
+    gigabytes: PositiveFloat = 100.0
+    local_stores: bool = False  # Remote ones always go through it.
+
+
 class Checkpoint(Section):
     every: PositiveInt = 500
     keep: PositiveInt = 3
@@ -134,6 +141,7 @@ class Config(Section):
     optimizer: Optimizer = Optimizer()
     lora: Lora = Lora()
     runtime: Runtime = Runtime()
+    cache: Caching = Caching()
     checkpoint: Checkpoint = Checkpoint()
     validation: Validation = Validation()
     log: Log = Log()

@@ -19,17 +19,18 @@ from evoscene_trainer.sealed import PARTIAL, file_checksum, read_sealed, write_s
 RECORD, TOKENIZER, LOCK = "run.json", "tokenizer.json", ".lock"
 CHECKPOINT_PREFIX = "step-"
 # These change how long, how fast or how closely watched a run is, and not what it learns from.
-FREE_TO_CHANGE = ("steps", "epochs", "batch.micro_lanes", "runtime", "checkpoint", "validation", "log")
+FREE_TO_CHANGE = ("steps", "epochs", "batch.micro_lanes", "runtime", "cache", "checkpoint", "validation", "log")
 
 
 class StorePin(Record):
     """What a run reads from one store."""
 
-    location: str  # Only for messages: a store may move.
+    location: str  # A Hub dataset's holds its commit. Any other store may move.
     shards: dict[str, tuple[str, ...]]  # By column, the start of each tar's SHA-256.
     rows: str  # A hash of the states, actions and instructions.
     teachers: dict[Role, str]
     held_out: tuple[str, ...]
+    window: int | None = None  # It decides the order, so it stays when the cache changes.
 
 
 class RunRecord(Record):

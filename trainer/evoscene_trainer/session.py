@@ -12,6 +12,7 @@ from evoscene_trainer.config import Config
 from evoscene_trainer.data.corpus import Corpus
 from evoscene_trainer.data.lanes import Position
 from evoscene_trainer.data.loader import Loader
+from evoscene_trainer.data.remote import describe_windows, pinned
 from evoscene_trainer.learner import Learner
 from evoscene_trainer.planning import describe, plan_run
 from evoscene_trainer.pretrained import Pretrained, load_tokenizer, summarise
@@ -35,9 +36,13 @@ def start(stores: Sequence[str], folder: RunFolder, config: Config, ranks: Ranks
     """The folder stays locked until `stack` closes. A new one is made last, so that a refused start leaves nothing."""
     with ranks.together():
         saved = folder.read()
-        if saved and ranks.leads:
-            stack.enter_context(folder.locked())
-    if saved and (saved.saved or folder.saved_steps()):
+        resuming = saved is not None and (saved.saved or bool(folder.saved_steps()))
+        if ranks.leads:
+            stores = pinned(stores, saved.stores if saved and resuming else ())
+            if saved:
+                stack.enter_context(folder.locked())
+    stores = ranks.exchange(stores)[0]
+    if saved and resuming:
         session = _resume(stores, folder, saved, config, ranks)
     else:
         if saved:
@@ -58,7 +63,7 @@ def _begin(stores: Sequence[str], folder: RunFolder, config: Config, ranks: Rank
     tokenizer = load_tokenizer(config.init)
     pretrained = Pretrained(config.init.weights) if config.init.weights else None
     record = plan_run(corpus, config, pretrained, tokenizer)
-    ranks.say("\n".join(describe(record, corpus)))
+    ranks.say("\n".join([*describe(record, corpus), *describe_windows(corpus, config)]))
     loader = Loader(corpus, record.policy, config, ranks)
     learner = Learner(record, loader, ranks, done=0)
     found = initialise(learner.model, pretrained, config.seed, ranks)

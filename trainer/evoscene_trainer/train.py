@@ -13,7 +13,8 @@ from evoscene_schemas.errors import EvoSceneError
 from evoscene_trainer.checkpoint import Saver
 from evoscene_trainer.config import Config
 from evoscene_trainer.data.corpus import Corpus
-from evoscene_trainer.data.steps import plan_steps
+from evoscene_trainer.data.remote import fetch_ahead
+from evoscene_trainer.data.steps import make_lanes, plan_steps
 from evoscene_trainer.flops import FlopCounter
 from evoscene_trainer.learner import Report
 from evoscene_trainer.monitor import Monitor, open_log
@@ -53,11 +54,13 @@ def _loop(session: Session, steps: int) -> tuple[int, int]:
     folder, record, corpus, tokenizer, loader, learner, ranks, done, position = session
     config = record.config
     planned = islice(plan_steps(corpus, config, tokenizer, done=done, position=position), steps - done)
+    deals = islice(make_lanes(corpus, config, corpus.starts(held_out=False), config.seed, position), steps - done)
     saver = Saver(folder, record, ranks)
     with (
         _caught_signals() as caught,
         open_log(folder, done, steps, ranks) as log,
-        closing(loader.stream(planned, config.data.colour_jitter)) as batches,
+        closing(fetch_ahead(planned, deals, corpus, loader.lanes)) as fetched,
+        closing(loader.stream(fetched, config.data.colour_jitter)) as batches,
     ):
         monitor = Monitor(record, FlopCounter(learner.model), ranks, corpus.chunks(held_out=False))
         for step in range(done + 1, steps + 1):

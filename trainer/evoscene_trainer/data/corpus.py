@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
+from pathlib import Path
 
 import numpy as np
 import xxhash
 from jaxtyping import Bool, Float, Int
 
+from evoscene_schemas.cache import Cache, default_cache_folder
 from evoscene_schemas.chunks import action_chunks, target_rows
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.manifest import FRAMES
@@ -20,6 +22,7 @@ from evoscene_trainer.data import choices
 from evoscene_trainer.data.lanes import Starts
 from evoscene_trainer.run import StorePin
 
+WIDEST_DEFAULT_WINDOW = 64  # The first step waits for as many shards.
 FEWEST_TO_HOLD_OUT = 5  # With fewer episodes, a small share rounds down to none.
 
 
@@ -34,7 +37,7 @@ class Needs:
 class Corpus:
     def __init__(self, locations: Sequence[str], config: Config, pins: Sequence[StorePin] | None = None) -> None:
         """With `pins`, the stores must still hold what they held then. Episodes added since are left out."""
-        stores, data, loss = [open_store(location) for location in locations], config.data, config.loss
+        stores, data, loss = [_open(location, config) for location in locations], config.data, config.loss
         if len({store.folder.root for store in stores}) < len(stores):
             raise EvoSceneError("A store is given twice. Give it once, and set its share with --set data.weights=A,B.")
         if data.weights and len(data.weights) != len(stores):
@@ -61,10 +64,11 @@ class Corpus:
             self.needs["3d"] = Needs(choices.choose_teacher(stores, "3d", chosen["3d"]), key_frames)
         if config.model.slots and loss.geo:
             self.needs["depth"] = Needs(choices.choose_teacher(stores, "depth", chosen["depth"]), ())
+        self.cached_stores = sum(store.cache is not None for store in stores)
         self.sources = [Source(store, self, config, pins[i] if pins else None) for i, store in enumerate(stores)]
 
     def starts(self, held_out: bool) -> list[Starts]:
-        return [Starts(source.validation if held_out else source.training, source.last) for source in self.sources]
+        return [Starts(s.validation if held_out else s.training, s.last, s.cuts, s.window) for s in self.sources]
 
     def chunks(self, held_out: bool) -> int:
         return sum(int(np.count_nonzero(starts.usable)) for starts in self.starts(held_out))
@@ -105,9 +109,23 @@ class Source:
         for span in (episodes[name] for name in held_out):
             self.training[span], self.validation[span][::stride] = False, usable[span][::stride]
 
+        in_run = store.manifest.shards[: len(shards[FRAMES])]
+        self.cuts = [
+            int(row) for row, shard in zip(index.shard_bounds, in_run, strict=False) if not shard.pieces[0].start
+        ]
+        self.window = pin.window if pin else config.data.window
+        if store.cache and not pin and not self.window:
+            size = sum(shard.tars[column].size for shard in in_run for column in shards)
+            self.window = _fitting_window(size, len(self.cuts), store.cache.limit / corpus.cached_stores)
+
         teachers = {role: need.teacher.name for role, need in corpus.needs.items()}
         self.pin = StorePin(
-            location=str(store.folder), shards=shards, rows=self._digest(), teachers=teachers, held_out=held_out
+            location=str(store.folder),
+            shards=shards,
+            rows=self._digest(),
+            teachers=teachers,
+            held_out=held_out,
+            window=self.window,
         )
         if pin and pin.rows != self.pin.rows:
             raise EvoSceneError(
@@ -139,6 +157,16 @@ class Source:
         for array in (self.state, self.action, self.training, self.validation, self.last, texts[codes]):
             digest.update(array.data)
         return digest.hexdigest()
+
+
+def _open(location: str, config: Config) -> Store:
+    cache = Cache(Path(config.cache.folder or default_cache_folder()).expanduser(), config.cache.gigabytes)
+    return open_store(location, cache=cache if config.cache.local_stores or "://" in location else None)
+
+
+def _fitting_window(size: int, shards: int, room: float) -> int | None:
+    """The other half of the room is for the shards that come next."""
+    return None if size <= room else int(np.clip(room / 2 / (size / shards), 1, WIDEST_DEFAULT_WINDOW))
 
 
 def _pinned_shards(store: Store, columns: Sequence[str], pin: StorePin | None) -> dict[str, tuple[str, ...]]:

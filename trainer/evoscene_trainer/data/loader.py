@@ -36,7 +36,7 @@ Job = Callable[[], None]
 
 class MicroBatch(NamedTuple):
     step: Step
-    # The real lanes. Copies of lane 0 with no weight follow them, since all ranks must run the same passes.
+    # The real lanes. Copies of the rank's first, with no weight, follow them: all ranks must run the same passes.
     lanes: range
     batch: Batch
 
@@ -111,7 +111,7 @@ class Loader:
         self, step: Step, lanes: range, buffers: _Buffers
     ) -> tuple[Batch, Float[Tensor, "chunk view 3"], list[Job]]:
         """The batch, its draws for colour jitter, and the jobs that have yet to fill them."""
-        spec, filled = self._spec, [*lanes, *[0] * (self.width - len(lanes))]
+        spec, filled = self._spec, [*lanes, *[min(self.lanes, default=0)] * (self.width - len(lanes))]
 
         def chunks(array: np.ndarray) -> np.ndarray:
             return array[:, filled].reshape(-1, *array.shape[2:])

@@ -1,7 +1,6 @@
 """A step's global batch, as far as it is known without reading a shard. It is the same on every rank."""
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +9,7 @@ from tokenizers import Tokenizer
 
 from evoscene_trainer.config import Config
 from evoscene_trainer.data.corpus import Corpus
-from evoscene_trainer.data.lanes import Deal, Lanes, Position
+from evoscene_trainer.data.lanes import Deal, Lanes, Position, Starts
 from evoscene_trainer.objective.batch import TERMS
 from evoscene_trainer.policy.prompt import encode_prompts
 
@@ -45,8 +44,15 @@ def plan_steps(
 ) -> Iterator[Step]:
     """Endless. Held-out steps ignore the run's seed, so that every validation of every run sees the same ones."""
     seed = 0 if held_out else config.seed
-    lanes = Lanes(
-        corpus.starts(held_out),
+    deals = make_lanes(corpus, config, corpus.starts(held_out), seed, position)
+    return (_describe(corpus, config, tokenizer, deal, seed, number) for number, deal in enumerate(deals, done + 1))
+
+
+def make_lanes(
+    corpus: Corpus, config: Config, starts: Sequence[Starts], seed: int, position: Position | None = None
+) -> Lanes:
+    return Lanes(
+        starts,
         spacing=corpus.timing.spacing,
         lanes=config.batch.lanes,
         unroll=config.batch.unroll,
@@ -54,7 +60,6 @@ def plan_steps(
         weights=config.data.weights,
         position=position,
     )
-    return (_describe(corpus, config, tokenizer, lanes.deal(), seed, number) for number in itertools.count(done + 1))
 
 
 def _describe(corpus: Corpus, config: Config, tokenizer: Tokenizer, deal: Deal, seed: int, number: int) -> Step:
