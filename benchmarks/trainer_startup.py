@@ -81,8 +81,8 @@ def _write_part(root: Path, column: str, one_episode: pa.Table, shards: range) -
     return part
 
 
-def measure(store: Path, run: Path, steps: int, *settings: str) -> tuple[float, float]:
-    """Seconds and gigabytes."""
+def measure(store: Path, run: Path, steps: int, *settings: str) -> tuple[float, float, float]:
+    """Seconds on the clock, seconds of CPU, and gigabytes."""
     command = [sys.executable, "-m", "evoscene_trainer", str(store), "--out", str(run), "--preset", "tiny"]
     command += ["--steps", str(steps), *(f"--set={setting}" for setting in ("validation.batches=1", *settings))]
     started = time.perf_counter()
@@ -91,10 +91,10 @@ def measure(store: Path, run: Path, steps: int, *settings: str) -> tuple[float, 
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(errors)
-    return time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e9
+    return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e9
 
 
-def main(frames: int) -> dict[str, tuple[float, float]]:
+def main(frames: int) -> dict[str, tuple[float, float, float]]:
     with tempfile.TemporaryDirectory() as scratch:
         store, runs = Path(scratch, "store"), Path(scratch, "runs")
         print(f"{write_large_store(store, frames):,} frames")
@@ -103,8 +103,8 @@ def main(frames: int) -> dict[str, tuple[float, float]]:
             "resumed": measure(store, runs / "absolute", 2),
             "new run, relative actions": measure(store, runs / "relative", 1, "data.relative_actions=true"),
         }
-    for name, (seconds, gigabytes) in results.items():
-        print(f"{name:<28}{seconds:6.1f} s{gigabytes:7.2f} GB")
+    for name, (seconds, cpu, gigabytes) in results.items():
+        print(f"{name:<28}{seconds:6.1f} s{cpu:6.1f} CPU-s{gigabytes:7.2f} GB")
     return results
 
 
