@@ -4,9 +4,11 @@ import math
 import warnings
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import xxhash
+from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 from evoscene_trainer.checkpoint import Rows, open_checkpoint, read_rows
@@ -77,7 +79,9 @@ def local_rows(weights: dict[str, nn.Parameter], ranks: Ranks) -> dict[str, Rows
     return {name: Rows(local(weight), ranks.share(len(weight)).start) for name, weight in weights.items()}
 
 
-def initialise(model: Objective, pretrained: Pretrained | None, seed: int, ranks: Ranks) -> Match:
+def initialise(
+    model: Objective, pretrained: Pretrained | None, seed: int, ranks: Ranks, token_scale: float = 1
+) -> Match:
     weights = named_weights(model)
     shapes = {name: weight.shape for name, weight in weights.items()}
     found = match(pretrained.shapes, shapes, pretrained.where) if pretrained else Match({}, [], list(weights))
@@ -85,20 +89,32 @@ def initialise(model: Objective, pretrained: Pretrained | None, seed: int, ranks
         if pretrained and name in found.loaded:
             pretrained.read(found.loaded[name], values, first)
         else:
-            values.copy_(_fresh(name, shapes[name], seed)[first : first + len(values)])
+            scale = 1 if name.endswith("weight") else token_scale
+            values.copy_(scale * _fresh(name, shapes[name], seed)[first : first + len(values)])
     return found
 
 
-def load_policy(folder: RunFolder, device: torch.device | str = "cpu") -> Policy:
-    """The policy of a run's newest checkpoint, in fp32."""
+class Trained(NamedTuple):
+    model: Objective
+    record: RunRecord
+    tokenizer: Tokenizer
+    step: int
+
+
+def load_trained(folder: RunFolder, device: torch.device | str = "cpu") -> Trained:
+    """A run's newest checkpoint, in fp32."""
     ranks, record = Ranks(torch.device(device)), folder.read()
     manifest = open_checkpoint(folder, ranks)
     assert record is not None  # A folder with a checkpoint is a run, or `read` has refused it.
     runtime = record.config.runtime.replace(precision="fp32", compile=False, recompute=False)
     model = build(record.replace(config=record.config.replace(runtime=runtime)), ranks)
-    weights = {name: weight for name, weight in named_weights(model).items() if name.startswith("policy.")}
-    read_rows(folder, manifest, local_rows(weights, ranks))
-    return Policy(model.policy.requires_grad_(False), record.policy, folder.read_tokenizer(record))
+    read_rows(folder, manifest, local_rows(named_weights(model), ranks))
+    return Trained(model.requires_grad_(False), record, folder.read_tokenizer(record), manifest.step)
+
+
+def load_policy(folder: RunFolder, device: torch.device | str = "cpu") -> Policy:
+    model, record, tokenizer, _ = load_trained(folder, device)
+    return Policy(model.policy, record.policy, tokenizer)
 
 
 def _fresh(name: str, shape: torch.Size, seed: int) -> Tensor:
@@ -144,4 +160,5 @@ def _shard(model: Objective, ranks: Ranks, dtype: torch.dtype) -> None:
     precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for unit in (*model.policy.vision.blocks, model.policy.embed_tokens, *model.policy.layers, model):
         fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=False)
-    register_fsdp_forward_method(model, "replay")
+    for method in ("replay", "foresee"):
+        register_fsdp_forward_method(model, method)

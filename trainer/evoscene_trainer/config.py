@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from evoscene_schemas.record import Record
-from evoscene_trainer.policy.architecture import TOKEN_PIXELS, Backbone
+from evoscene_trainer.policy.architecture import TOKEN_PIXELS, ActionHead, Backbone
 from evoscene_trainer.policy.vectors import Layout
 
 Normalisation = Literal["bounds_99", "meanstd", "minmax"]
@@ -20,6 +20,7 @@ class Section(Record):
 class Init(Section):
     weights: str | None = "robbyant/lingbot-vla-4b"  # A Hub id or a path. With None, `backbone` starts from nothing.
     tokenizer: str | None = None  # None is Qwen's with weights, and one token per byte without.
+    embedding_scale: PositiveFloat = 1.0  # The deviation of new slots, queries and other learned tokens.
     # What a checkpoint's shapes cannot tell. These hold for every released Qwen2.5-VL and LingBot-VLA.
     head_size: PositiveInt = Backbone().head_size
     vision_heads: PositiveInt = Backbone().vision_heads
@@ -36,6 +37,7 @@ class Model(Section):
     spacing: PositiveInt | None = None
     image_size: Annotated[int, Field(gt=0, multiple_of=TOKEN_PIXELS)] | None = None
     euler_steps: PositiveInt = 10
+    action_head: ActionHead = "velocity"
 
 
 class Heads(Section):
@@ -81,6 +83,7 @@ class Loss(Section):
     pred: NonNegativeFloat = 0.10
     scene_fm: NonNegativeFloat = 0.01
     action_error: Literal["squared", "l1"] = "squared"
+    times: Literal["continuous", "euler"] = "continuous"  # With euler, only the times that sampling visits are trained.
     pure_noise: Fraction = 0.0  # The share of chunks whose flow time is 1.
 
 
@@ -91,6 +94,7 @@ class Optimizer(Section):
     betas: Annotated[tuple[Fraction, Fraction], Commas] = (0.9, 0.95)
     weight_decay: NonNegativeFloat = 0.0
     clip: PositiveFloat = 1.0
+    muon: bool = False  # For the hidden matrices, on one device. AdamW keeps the other weights.
 
 
 class Lora(Section):

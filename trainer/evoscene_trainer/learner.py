@@ -16,6 +16,7 @@ from evoscene_trainer.checkpoint import Rows
 from evoscene_trainer.data.loader import Loader, MicroBatch
 from evoscene_trainer.data.steps import Step
 from evoscene_trainer.objective.batch import TERMS
+from evoscene_trainer.objective.objective import Foresight
 from evoscene_trainer.optimizer import AdamW
 from evoscene_trainer.ranks import Ranks
 from evoscene_trainer.run import RunRecord
@@ -90,6 +91,18 @@ class Learner:
                 counts += step.counts if part == 0 else 0
         totals = self._ranks.sum(torch.tensor([*sums, *distance], device=self._ranks.device)).cpu().numpy()
         return Validation(totals[: len(TERMS)], counts, totals[len(TERMS) :] / (counts[0] * executed))
+
+    @torch.no_grad()
+    def foresee(self, steps: Iterator[Step]) -> Foresight | None:
+        """From the first step that has a target for `pred`. Every rank must call this, and gets a chunk of its own."""
+        early = islice(steps, self._config.validation.batches)
+        chosen = [step for step in early if step.counts[TERMS.index("pred")]][:1]
+        found = None
+        with closing(self._loader.stream(chosen)) as batches, self._precision():
+            for _, _, batch in batches:
+                foresight = self.model.foresee(batch)
+                found = found or (foresight if batch.targets[0].weight[0] else None)
+        return found
 
     def _no_priors(self) -> Float[Tensor, "micro_batch lane slot width"]:
         shape, loader = self._spec.architecture, self._loader

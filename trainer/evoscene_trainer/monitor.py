@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from jaxtyping import Float
+from PIL import Image
 from tqdm import tqdm
 
 from evoscene_trainer.flops import FlopCounter, peak_flops
@@ -83,6 +84,7 @@ class Log:
         from torch.utils.tensorboard import SummaryWriter
 
         write_whole(folder.metrics, "".join(_lines_up_to(folder, done)))
+        self._pictures = folder.pictures
         self._file = stack.enter_context(folder.metrics.open("a", encoding="utf-8", buffering=1))
         self._board = stack.enter_context(SummaryWriter(str(folder.tensorboard), purge_step=done + 1))
         self._bar = stack.enter_context(tqdm(total=steps, initial=done, unit="step", dynamic_ncols=True))
@@ -96,6 +98,11 @@ class Log:
                 self._board.add_scalar(name, value, line["step"])
         self._bar.set_postfix(loss=f"{line['loss']:.4f}", refresh=False)
         self._bar.update(line["step"] - self._bar.n)
+
+    def show(self, picture: Image.Image, step: int) -> None:
+        self._pictures.mkdir(exist_ok=True)
+        picture.save(self._pictures / f"step-{step:06d}.png")
+        self._board.add_image("future_features", np.asarray(picture), step, dataformats="HWC")
 
 
 @contextmanager

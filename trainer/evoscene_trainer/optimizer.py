@@ -7,6 +7,8 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from evoscene_schemas.errors import EvoSceneError
+from evoscene_trainer import muon
 from evoscene_trainer.assembly import local, local_rows
 from evoscene_trainer.checkpoint import Rows
 from evoscene_trainer.config import Optimizer
@@ -29,6 +31,10 @@ class AdamW:
     """Its moments exist from the start, so a run that will not fit says so at once and a checkpoint has fixed keys."""
 
     def __init__(self, weights: dict[str, nn.Parameter], settings: Optimizer, ranks: Ranks, done: int) -> None:
+        if settings.muon and ranks.count > 1:
+            raise EvoSceneError(
+                "Muon needs whole matrices, and ranks hold rows. Use one device, or optimizer.muon=false."
+            )
         self._settings, self._ranks = settings, ranks
         self._weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
         self.moments = {
@@ -46,6 +52,10 @@ class AdamW:
         """Returns the gradient's norm before clipping. If that or the loss is not finite, nothing changes."""
         settings, gradients = self._settings, self.gradients()
         norm = self._ranks.sum(nn.utils.get_total_norm(gradients.values()).square()).sqrt()
+        shrink, finite = (norm / settings.clip).clamp(min=1), norm.isfinite() & loss_is_finite
+        for names in muon.same_shaped_matrices(gradients) if settings.muon else ():
+            weights, means = [local(self._weights[n]) for n in names], [self.moments[f"mean/{n}"].values for n in names]
+            muon.step(weights, means, torch.stack([gradients.pop(n) for n in names]) / shrink, rate, settings, finite)
         adamw(
             [local(self._weights[name]) for name in gradients],
             list(gradients.values()),
@@ -54,8 +64,8 @@ class AdamW:
             [],
             [self._updates[name] for name in gradients],
             fused=True,
-            grad_scale=(norm / settings.clip).clamp(min=1),
-            found_inf=(~(norm.isfinite() & loss_is_finite)).float(),
+            grad_scale=shrink,
+            found_inf=(~finite).float(),
             amsgrad=False,
             beta1=settings.betas[0],
             beta2=settings.betas[1],

@@ -22,6 +22,8 @@ def plan_run(corpus: Corpus, config: Config, pretrained: Pretrained | None, toke
     model, timing = config.model, corpus.timing
     if config.lora.rank and not pretrained:
         raise EvoSceneError("LoRA would freeze a random VLM. Set init.weights, or lora.rank=0.")
+    if model.action_head == "clean" and pretrained:
+        raise EvoSceneError("model.action_head=clean is for a model that starts from nothing. Set init.weights=null.")
     if model.slots and model.recurrent and not config.loss.scene_fm:
         raise EvoSceneError(
             "Only scene_fm trains the scene that is carried. Give loss.scene_fm a weight, or set model.recurrent=false."
@@ -49,6 +51,7 @@ def plan_run(corpus: Corpus, config: Config, pretrained: Pretrained | None, toke
         bank_size=teachers["depth"].tokens if "depth" in teachers else BANK_SIZE,
         recurrent=model.recurrent and model.slots > 0,
         euler_steps=model.euler_steps,
+        action_head=model.action_head,
     )
     spec = PolicySpec(
         architecture=architecture,

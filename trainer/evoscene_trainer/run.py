@@ -60,6 +60,7 @@ class RunFolder:
         self.path = path.expanduser()
         self.metrics = self.path / "metrics.jsonl"
         self.tensorboard = self.path / "tensorboard"
+        self.pictures = self.path / "pictures"
         self.checkpoints = self.path / "checkpoints"
 
     def read(self) -> RunRecord | None:

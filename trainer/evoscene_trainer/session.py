@@ -66,7 +66,7 @@ def _begin(stores: Sequence[str], folder: RunFolder, config: Config, ranks: Rank
     ranks.say("\n".join([*describe(record, corpus), *describe_windows(corpus, config)]))
     loader = Loader(corpus, record.policy, config, ranks)
     learner = Learner(record, loader, ranks, done=0)
-    found = initialise(learner.model, pretrained, config.seed, ranks)
+    found = initialise(learner.model, pretrained, config.seed, ranks, config.init.embedding_scale)
     if pretrained:
         ranks.say(f"Loaded {len(found.loaded):,} tensors from {pretrained.where}.")
         ranks.say(f"Skipped: {summarise(found.skipped) or 'none'}.")

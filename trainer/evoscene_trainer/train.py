@@ -19,6 +19,7 @@ from evoscene_trainer.flops import FlopCounter
 from evoscene_trainer.learner import Report
 from evoscene_trainer.monitor import Monitor, open_log
 from evoscene_trainer.optimizer import learning_rate
+from evoscene_trainer.picture import draw_foresight
 from evoscene_trainer.planning import total_steps
 from evoscene_trainer.ranks import Ranks, join_ranks
 from evoscene_trainer.run import RunFolder
@@ -55,7 +56,7 @@ def _loop(session: Session, steps: int) -> tuple[int, int]:
     config = record.config
     planned = islice(plan_steps(corpus, config, tokenizer, done=done, position=position), steps - done)
     deals = islice(make_lanes(corpus, config, corpus.starts(held_out=False), config.seed, position), steps - done)
-    saver = Saver(folder, record, ranks)
+    saver, has_held_out = Saver(folder, record, ranks), corpus.chunks(held_out=True) > 0
     with (
         _caught_signals() as caught,
         open_log(folder, done, steps, ranks) as log,
@@ -74,13 +75,18 @@ def _loop(session: Session, steps: int) -> tuple[int, int]:
             monitor.add(report)
 
             last = step == steps
-            validating = (last or step % config.validation.every == 0) and corpus.chunks(held_out=True) > 0
+            looking = last or step % config.validation.every == 0
+            validating = looking and has_held_out
             saving = last or stopped_by or step % config.checkpoint.every == 0
-            if validating or saving or step % config.log.every == 0:
+            if looking or saving or step % config.log.every == 0:
                 line = monitor.line(report, rate)
                 if validating and not stopped_by:
                     result = learner.validate(plan_steps(corpus, config, tokenizer, held_out=True))
                     line |= monitor.validation_line(result)
+                if looking and not stopped_by and "3d" in record.teachers:
+                    foresight = learner.foresee(plan_steps(corpus, config, tokenizer, held_out=has_held_out))
+                    if log and foresight:
+                        log.show(draw_foresight(foresight, record), step)
                 if log:
                     log.write(line)
                 monitor.restart()

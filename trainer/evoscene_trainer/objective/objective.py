@@ -1,5 +1,6 @@
 """The five losses of one micro-batch, with the recurrence unrolled along its lanes."""
 
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
@@ -30,12 +31,21 @@ class Outcome(NamedTuple):
     carried: Scene  # Each lane's next prior, detached.
 
 
+class Foresight(NamedTuple):
+    """The 3D teacher's features of one chunk: now, then at each key frame."""
+
+    predicted: Float[Tensor, "frame view token width"]
+    true: Float[Tensor, "frame view token width"]
+    images: Float[Tensor, "view 3 y x"]
+
+
 class Objective(nn.Module):
     def __init__(self, shape: Architecture, config: Config, teachers: Mapping[Role, TeacherCard]) -> None:
         super().__init__()
         heads = config.heads
         self.shape, self.roles = shape, tuple(teachers)
         self.action_error: Callable[..., Tensor] = F.l1_loss if config.loss.action_error == "l1" else F.mse_loss
+        self.at_euler_times = config.loss.times == "euler"
         self.policy = PolicyNetwork(shape)
         if shape.slots:
             self.predictor = ScenePredictor(shape, heads.predictor_layers)
@@ -46,6 +56,8 @@ class Objective(nn.Module):
             self.depth_head = DepthHead(shape, teachers["depth"], heads.depth_heads, heads.depth_head_size)
 
     def forward(self, batch: Batch, carried: Scene) -> Outcome:
+        if self.at_euler_times:
+            batch = batch._replace(time=(batch.time * self.shape.euler_steps).ceil() / self.shape.euler_steps)
         prefix = self.policy.observe(batch.images, batch.words, batch.present)
         predictions, latents = [], []
         for at, observed in self._unroll(prefix, lanes=len(carried)):
@@ -67,7 +79,11 @@ class Objective(nn.Module):
         scenes = torch.cat(latents)
 
         errors = self._anchor_errors(batch, prefix, scenes)
-        action_errors = self.action_error(velocity, batch.noise.actions - batch.actions, reduction="none")
+        # A head that gives the clean actions is judged on those, and their error is the velocity's times the time.
+        scale = batch.time[:, None, None] if self.shape.action_head == "clean" else 1
+        action_errors = self.action_error(
+            scale * velocity, scale * (batch.noise.actions - batch.actions), reduction="none"
+        )
         errors["act_fm"] = (action_errors.mean(dim=1) * batch.used).sum(dim=1) / batch.used.sum()
         if self.shape.slots:
             distance = (clean_scene - scenes[:, 1:].detach()).square().mean(dim=(1, 2, 3))
@@ -85,6 +101,14 @@ class Objective(nn.Module):
             carried = self.policy.next_prior(clean.scene) if self.shape.recurrent else carried
             actions.append(clean.actions)
         return torch.cat(actions), carried
+
+    def foresee(self, batch: Batch) -> Foresight:
+        """For the first chunk that has targets, on a fresh prior."""
+        prefix, targets = self.policy.observe(batch.images, batch.words, batch.present), batch.targets[0]
+        scene, _ = self.policy.correct(prefix, batch.noise.scene[:, 0], torch.ones_like(batch.fresh))
+        scenes = torch.cat([scene[:, None], self.predictor(batch.state, scene, batch.actions)], dim=1)
+        chunk, true = targets.chunks[0], decode(targets.packed["3d"][0], targets.packings["3d"])
+        return Foresight(self.decoder(scenes[chunk], targets.views), true, batch.images[chunk, targets.views])
 
     def scene_errors(
         self, scenes: Float[Tensor, "member frame slot width"], targets: Targets
@@ -105,23 +129,28 @@ class Objective(nn.Module):
         features = decode(targets.packed["depth"][:, 0], targets.packings["depth"])
         return F.smooth_l1_loss(predicted, features, reduction="none").mean(dim=(2, 3)).sum(dim=1)
 
+    def image_tokens(self, prefix: Prefix) -> Float[Tensor, "chunk view token width"]:
+        views, tokens = self.shape.views, self.shape.tokens_per_view
+        return prefix.hidden[:, : views * tokens].unflatten(1, (views, tokens))
+
     def _anchor_errors(
         self, batch: Batch, prefix: Prefix, scenes: Float[Tensor, "chunk frame slot width"]
     ) -> dict[str, Float[Tensor, " chunk"]]:
         """Group by group, and again in the backward pass, so that only one group's features are ever in fp32."""
         errors = dict.fromkeys(TERMS, torch.zeros_like(batch.time))
-        views, tokens = self.shape.views, self.shape.tokens_per_view
-        images = prefix.hidden[:, : views * tokens].unflatten(1, (views, tokens))
+        images = self.image_tokens(prefix)
+        # A lone group has nothing to make room for.
+        run: Callable[..., Tensor] = recomputed if len(batch.targets) > 1 else operator.call
         for targets in batch.targets:
             found: dict[str, Tensor] = {}
             latents = scenes.index_select(0, targets.chunks)
             if "3d" in self.roles:
                 frames = targets.packed["3d"].shape[1]
-                by_frame = recomputed(self.scene_errors, latents[:, :frames], targets)
+                by_frame = run(self.scene_errors, latents[:, :frames], targets)
                 found |= {"rep": by_frame[:, 0], "pred": by_frame[:, 1:].sum(dim=1)}
             if "depth" in self.roles:
                 seen = (tensor.index_select(0, targets.chunks) for tensor in (images, batch.present.views))
-                found["geo"] = recomputed(self.depth_errors, *seen, latents[:, 0], targets)
+                found["geo"] = run(self.depth_errors, *seen, latents[:, 0], targets)
             for term, values in found.items():
                 errors[term] = errors[term].index_add(0, targets.chunks, values * targets.weight)
         return errors

@@ -1,9 +1,11 @@
 """The policy as a robot uses it: raw observations in, actions in the robot's units out, the prior kept between."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, UInt8
 from tokenizers import Tokenizer
 
@@ -11,63 +13,107 @@ from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.images import resize_image
 from evoscene_trainer.policy.expert import Flow
 from evoscene_trainer.policy.masks import Presence
-from evoscene_trainer.policy.network import PolicyNetwork, Scene
+from evoscene_trainer.policy.network import PolicyNetwork, Prefix, Scene
 from evoscene_trainer.policy.prompt import encode_prompts
 from evoscene_trainer.policy.spec import PolicySpec
+
+Images = Mapping[str, UInt8[np.ndarray, "height width 3"]]  # RGB, by view.
+
+
+class Chunk(NamedTuple):
+    actions: Float[np.ndarray, "spacing action"]  # In the robot's units and order.
+    scene_mismatch: float | None  # None when no prior was carried.
+    prefix: Prefix
+    scene: Scene  # Now, after the correction.
+    next_prior: Scene | None
+
+
+def scene_mismatch(prior: Scene, scene: Scene) -> float:
+    """One less the cosine between what was foreseen and what was then found, as a mean over slots: from 0 to 2."""
+    return 1 - F.cosine_similarity(prior, scene, dim=-1).mean().item()
 
 
 class Policy:
     """One robot's episode at a time. Several policies can share one network."""
 
-    def __init__(self, network: PolicyNetwork, spec: PolicySpec, tokenizer: Tokenizer, seed: int = 0) -> None:
-        self.network, self.spec, self.tokenizer = network, spec, tokenizer
+    def __init__(
+        self,
+        network: PolicyNetwork,
+        spec: PolicySpec,
+        tokenizer: Tokenizer,
+        seed: int = 0,
+        half_precision: bool = False,
+    ) -> None:
+        self.network, self.spec, self.tokenizer, self._half_precision = network, spec, tokenizer, half_precision
         self._generator = torch.Generator().manual_seed(seed)
         self._prior: Scene | None = None
 
-    def reset(self) -> None:
-        """Call before each episode."""
-        self._prior = None
+    def twin(self, seed: int = 0) -> "Policy":
+        """For another robot: the same network, with a prior and noise of its own."""
+        return Policy(self.network, self.spec, self.tokenizer, seed, self._half_precision)
 
-    @torch.no_grad()
+    def reset(self, seed: int | None = None) -> None:
+        """Call before each episode. A seed makes the episode's noise repeatable."""
+        self._prior = None
+        if seed is not None:
+            self._generator.manual_seed(seed)
+
     def act(
-        self,
-        images: Mapping[str, UInt8[np.ndarray, "height width 3"]],
-        state: Float[np.ndarray, " state"],
-        instruction: str,
+        self, images: Images, state: Float[np.ndarray, " state"], instruction: str
     ) -> Float[np.ndarray, "spacing action"]:
         """Execute all the actions before the next call: the prior that is kept describes the moment after the last."""
-        spec, network, shape = self.spec, self.network, self.network.shape
-        state = np.asarray(state, np.float32)
-        if state.shape != (len(spec.state.dimensions),) or not np.isfinite(state).all():
-            raise EvoSceneError(f"The state must be {len(spec.state.dimensions)} finite numbers. Got {state}.")
+        return self.infer(images, state, instruction).actions
+
+    @torch.no_grad()
+    def infer(self, images: Images, state: Float[np.ndarray, " state"], instruction: str) -> Chunk:
+        """`act`, with what the policy made of the scene."""
+        spec, network, shape, prior = self.spec, self.network, self.network.shape, self._prior
+        state = self._state(state)
         arrays = (
             self._pixels(images),
             np.array([[view in images for view in spec.views]]),
             *encode_prompts(self.tokenizer, [instruction]),
             spec.pack_state(state[None]),
             spec.action.used(shape.backbone.action_width),
-            np.array([self._prior is None]),
+            np.array([prior is None]),
         )
         device = network.norm.weight.device
         pixels, has_view, words, has_word, packed, used, fresh = (torch.tensor(a, device=device) for a in arrays)
         noise = Flow(*(torch.randn(1, *size, generator=self._generator).to(device) for size in shape.flow_sizes))
-        prefix = network.observe(pixels.movedim(-1, 2), words, Presence(has_view, has_word))
-        carried = torch.zeros_like(noise.scene[:, 0]) if self._prior is None else self._prior
-        _, context = network.correct(prefix, carried, fresh)
-        clean = network.sample(context, packed, noise, used)
+        carried = torch.zeros_like(noise.scene[:, 0]) if prior is None else prior
+        with torch.autocast(device.type, torch.bfloat16, self._half_precision):
+            prefix = network.observe(pixels.movedim(-1, 2), words, Presence(has_view, has_word))
+            scene, context = network.correct(prefix, carried, fresh)
+            clean = network.sample(context, packed, noise, used)
+        actions = spec.unpack_actions(clean.actions[0].cpu().numpy(), state)[: shape.spacing]
+        if not (np.isfinite(actions).all() and clean.scene.isfinite().all()):
+            self._prior = None
+            raise EvoSceneError(
+                "The policy's output is not finite, so no action is given. Stop, and check its weights."
+            )
         self._prior = network.next_prior(clean.scene) if shape.recurrent else None
-        return spec.unpack_actions(clean.actions[0].cpu().numpy(), state)[: shape.spacing]
+        return Chunk(actions, None if prior is None else scene_mismatch(prior, scene), prefix, scene, self._prior)
 
-    def _pixels(
-        self, images: Mapping[str, UInt8[np.ndarray, "height width 3"]]
-    ) -> UInt8[np.ndarray, "1 view size size 3"]:
+    def _state(self, given: object) -> Float[np.ndarray, " state"]:
+        count = len(self.spec.state.dimensions)
+        try:
+            state = np.asarray(given).astype(np.float32, casting="same_kind")
+        except (TypeError, ValueError):
+            state = np.empty(0, np.float32)
+        if state.shape != (count,) or not np.isfinite(state).all():
+            raise EvoSceneError(f"The state must be {count} finite numbers. Got {given!r:.300}.")
+        return state
+
+    def _pixels(self, images: Images) -> UInt8[np.ndarray, "1 view size size 3"]:
         spec = self.spec
         if set(images) not in map(set, spec.camera_sets):
             trained = " or ".join(", ".join(views) for views in spec.camera_sets)
             raise EvoSceneError(f"Got the views {', '.join(images) or 'none'}. Send those of training: {trained}.")
         pixels = np.zeros((1, len(spec.views), spec.image_size, spec.image_size, 3), np.uint8)
         for view, image in images.items():
-            if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] != 3:
-                raise EvoSceneError(f"{view} is {image.dtype} {image.shape}. Send uint8 RGB as [height, width, 3].")
+            is_array = isinstance(image, np.ndarray)
+            if not is_array or image.dtype != np.uint8 or image.shape[2:] != (3,) or not image.size:
+                found = f"{image.dtype} {image.shape}" if is_array else f"a {type(image).__name__}"
+                raise EvoSceneError(f"{view} is {found}. Send uint8 RGB as [height, width, 3].")
             pixels[0, spec.views.index(view)] = resize_image(image, spec.image_size, spec.resize)
         return pixels

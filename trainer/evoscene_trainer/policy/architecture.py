@@ -1,6 +1,6 @@
 """The sizes of a policy network."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
@@ -9,6 +9,9 @@ from evoscene_schemas.record import Record
 PATCH = 14  # Pixels along a side of a vision patch.
 MERGE = 2  # Patches along a side of an image token.
 TOKEN_PIXELS = PATCH * MERGE
+# What the expert outputs. LingBot-VLA's weights give the velocity. A small expert that starts from nothing learns the
+# clean actions far sooner, since it then need not pass the noise through.
+ActionHead = Literal["velocity", "clean"]
 
 
 class Backbone(Record):
@@ -58,6 +61,7 @@ class Architecture(Record):
     bank_size: PositiveInt
     recurrent: bool  # Whether a chunk hands its scene to the next one.
     euler_steps: PositiveInt = 10
+    action_head: ActionHead = "velocity"
 
     @property
     def tokens_per_view(self) -> int:

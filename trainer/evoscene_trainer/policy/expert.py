@@ -42,6 +42,8 @@ class Expert(nn.Module):
         self.layers = nn.ModuleList(Layer(width, sizes.expert_mlp, sizes, timed=True) for _ in range(sizes.layers))
         self.norm = RMSNorm(width)
         self.action_out_proj = PreciseLinear(width, sizes.action_width)
+        if shape.action_head == "clean":
+            self.step_embedding = learned(shape.horizon, width)  # Pure noise does not tell a token its step.
         if shape.slots:
             self.scene_in_proj = nn.Linear(sizes.width, width)
             self.scene_embedding = learned(shape.scene_tokens, width)
@@ -61,6 +63,8 @@ class Expert(nn.Module):
         actions = self.action_in_proj(noisy.actions)
         actions = self.action_time_mlp_in(torch.cat([actions, clock.expand_as(actions)], dim=-1))
         tokens = [self.state_proj(state)[:, None], self.action_time_mlp_out(F.silu(actions)).float()]
+        if self.shape.action_head == "clean":
+            tokens[1] = tokens[1] + self.step_embedding
         if self.shape.slots:
             tokens.insert(1, self.scene_in_proj(noisy.scene.flatten(1, 2)).float() + self.scene_embedding)
         x = torch.cat(tokens, dim=1)
@@ -68,4 +72,5 @@ class Expert(nn.Module):
             x, _ = layer(x, context.pattern, past, clock)
         _, scene, actions = self.norm(x).split([1, self.shape.scene_tokens, self.shape.horizon], dim=1)
         clean = self.scene_out_proj(scene).float().view_as(noisy.scene) if self.shape.slots else noisy.scene
-        return Flow(self.action_out_proj(actions), clean)
+        out = self.action_out_proj(actions)
+        return Flow((noisy.actions - out) / time[:, None, None] if self.shape.action_head == "clean" else out, clean)
