@@ -1,0 +1,97 @@
+"""From a run's newest checkpoint to a folder that holds the policy alone, and from there to the Hub."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from evoscene_schemas.errors import EvoSceneError
+from evoscene_trainer.sealed import PARTIAL, file_checksum, flush, write_sealed
+from evoscene_trainer.serving.card import model_card
+from evoscene_trainer.serving.format import (
+    CARD,
+    CHECKED,
+    CONFIG,
+    FILES,
+    STATISTICS,
+    TOKENIZER,
+    WEIGHTS,
+    Exported,
+    Statistics,
+    Training,
+)
+from evoscene_trainer.serving.loading import merged_weights, read_run
+
+
+def export_run(run: Path, out: Path) -> Exported:
+    """`out` appears whole or not at all. One that already holds this very export is left as it is."""
+    out = out.expanduser().resolve()
+    taken = out.exists() and (out.is_file() or any(out.iterdir()))
+    refusal = EvoSceneError(f"{out} already holds something else. Give a new or empty folder.")
+    if taken and not all((out / name).is_file() for name in FILES):
+        raise refusal
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(PARTIAL, f".{out.name}.", out.parent) as scratch:
+        draft = Path(scratch, "policy")
+        draft.mkdir()
+        exported = _write(run, draft)
+        if not taken:
+            draft.replace(out)
+        elif any(file_checksum(out / name) != file_checksum(draft / name) for name in (CONFIG, *CHECKED)):
+            raise refusal
+    return exported
+
+
+def _write(run: Path, folder: Path) -> Exported:
+    trained = read_run(run)
+    spec, weights = trained.record.policy, merged_weights(trained.model.policy)
+    try:
+        save_file(weights, folder / WEIGHTS, {"format": "pt"})
+    except SafetensorError as error:
+        raise EvoSceneError(f"The weights could not be written ({error}). Free some disk space.") from None
+    statistics = Statistics(state=spec.state, action=spec.action)
+    texts = {
+        STATISTICS: statistics.model_dump_json(indent=1),
+        TOKENIZER: trained.tokenizer.to_str(),
+        CARD: model_card(trained.record, trained.step, sum(weight.numel() for weight in weights.values())),
+    }
+    for name, text in texts.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    shutil.copymode(folder / CARD, folder / WEIGHTS)  # safetensors lets only its owner read it.
+    exported = Exported(
+        step=trained.step,
+        policy=spec.model_dump(mode="json", exclude=set(Statistics.model_fields)),
+        training=Training.of(trained.record),
+        checksums={name: file_checksum(folder / name) for name in CHECKED},
+    )
+    write_sealed(folder / CONFIG, exported)
+    for name in FILES:
+        flush(folder / name)
+    return exported
+
+
+def push_to_hub(folder: Path, repo: str, public: bool) -> str:
+    """Uploads the export's own files and no others. Returns the repository's address."""
+    from huggingface_hub import HfApi, errors
+    from huggingface_hub.utils import httpx
+
+    api = HfApi()
+    try:
+        address = api.create_repo(repo, private=not public, exist_ok=True)
+        if not public and not api.repo_info(address.repo_id).private:
+            raise EvoSceneError(f"{repo} exists and is public. Pass --public to upload there, or give another name.")
+        api.upload_folder(
+            repo_id=address.repo_id,
+            folder_path=folder.expanduser(),
+            allow_patterns=list(FILES),
+            commit_message="Add an EvoScene policy",
+        )
+    except (httpx.HTTPError, errors.HFValidationError, errors.OfflineModeIsEnabled) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise EvoSceneError(
+            f"The Hub did not take {repo} ({cause}). The export in {folder} is complete. Check the name, log in with "
+            "`hf auth login`, and run the same command again."
+        ) from None
+    return str(address)

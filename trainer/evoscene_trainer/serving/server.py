@@ -1,0 +1,106 @@
+"""The websocket server. Connections share one network, and each has a prior and a noise generator of its own."""
+
+import asyncio
+import hmac
+import logging
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from http import HTTPStatus
+from typing import Any
+
+import numpy as np
+from websockets.asyncio.server import ServerConnection, serve
+from websockets.exceptions import ConnectionClosed
+from websockets.frames import CloseCode
+from websockets.http11 import Request, Response
+
+from evoscene_client.wire import pack
+from evoscene_schemas.errors import EvoSceneError
+from evoscene_trainer.policy.agent import Policy
+from evoscene_trainer.serving.conversation import Conversation
+
+log = logging.getLogger(__name__)
+
+
+class Server:
+    def __init__(self, policy: Policy, api_key: str | None, max_bytes: int, instruction: str | None, seed: int) -> None:
+        if api_key is not None and not (api_key and api_key.isascii() and api_key == "".join(api_key.split())):
+            raise EvoSceneError("The API key is empty, or has spaces or characters beyond ASCII. Choose another.")
+        self._policy, self._instruction, self._seed = policy, instruction, seed
+        self._api_key, self._max_bytes = api_key, max_bytes
+        self._worker = ThreadPoolExecutor(1)  # One chunk at a time, while the event loop keeps answering.
+
+    def run(self, host: str, port: int) -> None:
+        """Until SIGINT or SIGTERM."""
+        with self._worker:
+            self._worker.submit(self._warm_up).result()
+            asyncio.run(self._listen(host, port))
+
+    def _warm_up(self) -> None:
+        """Two chunks, so that the carried prior's path has run too, and a broken policy fails before it listens."""
+        policy, spec = self._policy.twin(self._seed), self._policy.spec
+        images = dict.fromkeys(spec.camera_sets[0], np.zeros((spec.image_size, spec.image_size, 3), np.uint8))
+        for _ in range(2):
+            policy.act(images, np.array(spec.state.centre), self._instruction or "warm up")
+
+    async def _listen(self, host: str, port: int) -> None:
+        stop = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        async with serve(
+            self._talk,
+            host,
+            port,
+            process_request=self._admit,
+            origins=[None],  # Only a browser sends an origin, and any web page could otherwise reach loopback.
+            compression=None,
+            max_size=self._max_bytes,
+            max_queue=1,
+            ping_timeout=None,  # A simulator can hold its interpreter for minutes.
+        ) as server:
+            bound = next(iter(server.sockets)).getsockname()[1]
+            print(f"Serving {self._metadata()['spacing']} actions a reply at ws://{host}:{bound}", flush=True)
+            await stop.wait()
+
+    def _admit(self, connection: ServerConnection, request: Request) -> Response | None:
+        if request.path == "/healthz":
+            return connection.respond(HTTPStatus.OK, "OK\n")
+        given = ",".join(request.headers.get_all("Authorization")).encode(errors="replace")
+        if self._api_key and not hmac.compare_digest(given, f"Api-Key {self._api_key}".encode()):
+            return connection.respond(HTTPStatus.UNAUTHORIZED, "Send the header `Authorization: Api-Key KEY`.\n")
+        return None
+
+    async def _talk(self, connection: ServerConnection) -> None:
+        conversation = Conversation(self._policy.twin(self._seed), self._instruction)
+        with suppress(ConnectionClosed):
+            await connection.send(pack(self._metadata()))
+            async for message in connection:
+                try:
+                    reply = await asyncio.wrap_future(self._worker.submit(conversation.answer, message))
+                except Exception as error:
+                    # Both protocols report a failure as text, and then close. The prior goes with the connection.
+                    await connection.send(_explain(error))
+                    await connection.close(CloseCode.INTERNAL_ERROR)
+                    return
+                await connection.send(reply)
+
+    def _metadata(self) -> dict[str, Any]:
+        spec = self._policy.spec
+        return {
+            "robot": spec.robot,
+            "views": spec.views,
+            "state": [dimension.name for dimension in spec.state.dimensions],
+            "action": [dimension.name for dimension in spec.action.dimensions],
+            "spacing": spec.architecture.spacing,
+            "carries_prior": spec.architecture.recurrent,
+        }
+
+
+def _explain(error: Exception) -> str:
+    """A traceback goes to the log alone, since it shows the server's paths."""
+    if isinstance(error, EvoSceneError):
+        log.warning("Refused a request: %s", error)
+        return str(error)
+    log.error("A request failed.", exc_info=error)
+    return f"The server failed on this request ({type(error).__name__}). Its log has the details."
