@@ -19,11 +19,10 @@ from evoscene_demo.world import ARMS, World
 OPENCV_TO_OPENGL = np.diag([1, -1, -1, 1])
 
 
-def record(folder: Path, number: int, seed: int) -> int:
+def record(folder: Path, number: int, world: World, rounds: int = 1) -> int:
     """Writes one episode and returns its number of rows. Row t + 1 of the joints is the action taken at row t."""
-    world = World(seed)
     rows = [dict(_row(world))]
-    for action in demonstrate(world):
+    for action in demonstrate(world, rounds):
         world.step(action)
         rows.append(dict(_row(world)))
 
@@ -32,8 +31,8 @@ def record(folder: Path, number: int, seed: int) -> int:
     with h5py.File(folder / "data" / f"episode{number}.hdf5", "w") as file:
         for key in rows[0]:
             file[key] = np.array([row[key] for row in rows])  # NumPy pads JPEGs with zeros, to the longest.
-    *seen, unseen = world.instructions
-    (folder / "instructions" / f"episode{number}.json").write_text(json.dumps({"seen": seen, "unseen": [unseen]}))
+    wordings = {"seen": [world.instruction], "unseen": [world.instruction]}
+    (folder / "instructions" / f"episode{number}.json").write_text(json.dumps(wordings))
     return len(rows)
 
 

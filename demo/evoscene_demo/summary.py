@@ -1,6 +1,7 @@
-"""The demo's last words: what the five losses did, and how to do the same on real data."""
+"""The demo's last words: what the five losses did, how the policy fared, and how to do the same on real data."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
@@ -29,6 +30,15 @@ def summarise(metrics: Path) -> str:
         values = [step[f"loss/{term}"] for step in steps if step.get(f"loss/{term}") is not None]
         lines.append(f"  {term:<10}{_before_and_after(values):>26}   {meaning}")
     return "\n".join(lines)
+
+
+def verdict(outcomes: Sequence[bool]) -> str:
+    count = (
+        f"The policy gripped the block without touching the post on {sum(outcomes)} of {len(outcomes)} unseen layouts."
+    )
+    if 2 * sum(outcomes) > len(outcomes):
+        return count
+    return f"{count} So short a run has not learned the task: give it more --episodes and --steps."
 
 
 def _before_and_after(values: list[float]) -> str:

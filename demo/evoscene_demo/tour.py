@@ -1,58 +1,67 @@
-"""Record, build, train, sum up. The middle two are the public commands, run as a user would run them."""
+"""Record, build, train, export, serve and roll out. All but the first and the last are the public commands."""
 
-import shlex
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 from tqdm import trange
 
+from evoscene_demo.commands import as_options, run_command, served, use_one_thread
+from evoscene_demo.film import film
 from evoscene_demo.recorder import record
-from evoscene_demo.summary import ON_YOUR_DATA, summarise
+from evoscene_demo.rollout import FIRST_UNSEEN, succeeds
+from evoscene_demo.summary import ON_YOUR_DATA, summarise, verdict
+from evoscene_demo.tasks import GoAround
+from evoscene_demo.training import KEY_FRAMES, TRAINING
 from evoscene_schemas.errors import EvoSceneError
 
 MARKER = ".evoscene-demo"
-PARTS = ("episodes", "store", "run")
-STAND_IN = "facebook/dinov2-small"
+PARTS = ("episodes", "store", "run", "policy", "rollout.gif", "store.html")
+TEACHER = "evoscene_demo.small_teachers:SmallDinov2"
+TRIED, FILMED = 20, 4  # Layouts.
 
 
 def tour(out: Path, episodes: int, steps: int, seed: int) -> None:
-    recordings, store, run = claim(out)
+    recordings, store, run, policy, gif, page = claim(out)
 
-    print(f"[1/3] Recording {episodes} episodes of two arms stacking blocks, in RoboTwin's format", flush=True)
-    task = recordings / "stack_blocks" / "demo_randomized"
-    frames = sum(record(task, number, seed + number) for number in trange(episodes, unit="episode", disable=None))
+    print(f"[1/5] Recording {episodes} episodes of an arm that reaches around a post, in RoboTwin's format", flush=True)
+    task = recordings / "go_around" / "demo_randomized"
+    layouts = [(seed * episodes + number) % FIRST_UNSEEN for number in range(episodes)]
+    frames = sum(record(task, n, GoAround(layouts[n])) for n in trange(episodes, unit="episode", disable=None))
 
-    print(f"\n[2/3] Building the store, with {STAND_IN} standing in for both teachers")
-    teacher = ["--teacher", "dinov2", "--weights", f"dinov2={STAND_IN}"]
-    run_command("evoscene-pipeline", "build-teachers", task, "--out", store, *teacher, "--stride", 5)
+    print("\n[2/5] Building the store, with facebook/dinov2-small standing in for both teachers")
+    options = ("--teacher", TEACHER, "--image-size", 84, "--stride", 4, "--key-frames", KEY_FRAMES)
+    run_command("evoscene-pipeline", "build-teachers", task, "--out", store, *options)
 
-    print("\n[3/3] Training the tiny policy from the store")
-    run_command("evoscene-train", store, "--out", run, "--preset", "tiny", "--steps", steps)
+    print("\n[3/5] Training a tiny policy from the store")
+    use_one_thread()
+    settings = as_options(TRAINING | {"model.image_size": 28, "batch.lanes": 8})
+    run_command("evoscene-train", store, "--out", run, "--preset", "tiny", "--steps", steps, *settings)
+
+    print(f"\n[4/5] Exporting and serving it, to try it on {TRIED} layouts that it has not seen")
+    run_command("evoscene-policy", "export", run, policy)
+    unseen = range(FIRST_UNSEEN, FIRST_UNSEEN + TRIED)
+    with served(policy) as client:
+        outcomes = [succeeds(client, GoAround(layout), layout) for layout in unseen]
+        film(client, map(GoAround, unseen[:FILMED]), gif, unseen.start)
+
+    print("\n[5/5] Making the store's page")
+    run_command("evoscene-pipeline", "inspect", store, "--html", page)
 
     print(f"\nTrained for {steps} steps on {episodes} episodes ({frames} frames, three cameras).\n")
     print(summarise(run / "metrics.jsonl"))
-    print(f"\nThe episodes, the store and the run are in {out}.\n\n{ON_YOUR_DATA}")
+    print(f"\n{verdict(outcomes)}\n\n{ON_YOUR_DATA}\n")
+    print(f"The first {FILMED} roll-outs: {gif}\nThe store's page:      {page}")
 
 
 def claim(out: Path) -> list[Path]:
-    """Makes room for the demo's three folders. It removes only those, and only where it made them."""
+    """Makes room for the demo's parts. It removes only those, and only where it made them."""
     if out.exists() and not (out / MARKER).is_file() and (not out.is_dir() or any(out.iterdir())):
         raise EvoSceneError(f"{out} exists and was not made by the demo. Pass --out with a new or empty folder.")
     out.mkdir(parents=True, exist_ok=True)
-    (out / MARKER).write_text(f"evoscene-demo replaces these folders each time it runs: {', '.join(PARTS)}\n")
+    (out / MARKER).write_text(f"evoscene-demo replaces these each time it runs: {', '.join(PARTS)}\n")
     parts = [out / name for name in PARTS]
     for part in parts:
-        if part.exists():
+        if part.is_dir():
             shutil.rmtree(part)
+        part.unlink(missing_ok=True)
     return parts
-
-
-def run_command(name: str, *arguments: object) -> None:
-    words = [str(argument) for argument in arguments]
-    print(f"$ {shlex.join([name, *words])}", flush=True)
-    # Beside this interpreter, so that it works without the virtual environment on PATH.
-    status = subprocess.run([Path(sys.executable).with_name(name), *words], check=False).returncode
-    if status:
-        raise EvoSceneError(f"{name} stopped with status {status}. Fix what it reports above, and run the demo again.")

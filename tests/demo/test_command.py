@@ -3,11 +3,13 @@ import subprocess
 import sys
 
 import pytest
+from PIL import Image
 from typer.testing import CliRunner
 
 from evoscene_demo.cli import app
-from evoscene_demo.summary import summarise
-from evoscene_demo.tour import claim, run_command
+from evoscene_demo.commands import run_command
+from evoscene_demo.summary import summarise, verdict
+from evoscene_demo.tour import claim
 from evoscene_schemas.errors import EvoSceneError
 
 
@@ -26,6 +28,12 @@ def test_the_summary_averages_both_ends_and_skips_steps_without_a_target(tmp_pat
         ["pred", "0.0000", "0.0000", "3D"],
         ["scene_fm", "too", "few", "steps"],
     ]
+
+
+def test_the_summary_owns_up_to_a_policy_that_fails():
+    assert "1 of 4" in verdict([True, False, False, False])
+    assert "has not learned" in verdict([True, False, False, False])
+    assert "has not learned" not in verdict([True, True, True, False])
 
 
 def test_running_again_replaces_only_the_demos_own_folders(tmp_path):
@@ -62,3 +70,6 @@ def test_the_whole_demo(tmp_path):
     assert result.exit_code == 0, result.output
     assert len((tmp_path / "run" / "metrics.jsonl").read_text().splitlines()) == 12
     assert "stood in for both teachers" in result.output
+    assert "unseen layouts" in result.output
+    assert Image.open(tmp_path / "rollout.gif").n_frames > 4
+    assert "dinov2" in (tmp_path / "store.html").read_text()

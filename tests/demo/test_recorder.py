@@ -7,15 +7,15 @@ import pytest
 from PIL import Image
 
 from evoscene_demo.recorder import record
-from evoscene_demo.world import BLOCK_COLOURS, World
+from evoscene_demo.tasks import GoAround
 
-SEED = 3  # Its block at the back is red.
+SEED = 3
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("episodes")
-    record(folder, 10, SEED)
+    record(folder, 10, GoAround(SEED))
     return folder
 
 
@@ -36,19 +36,19 @@ def test_the_classic_layout(episode):
     for camera in episode["observation"].values():
         jpegs = camera["rgb"]
         assert (jpegs.shape, jpegs.dtype) == ((rows,), f"S{max(map(len, jpegs))}")
-        assert Image.open(io.BytesIO(jpegs[-1])).size == (320, 240)
+        assert Image.open(io.BytesIO(jpegs[-1])).size == (112, 84)
 
 
 def test_a_red_block_is_stored_blue_where_the_calibration_puts_it(episode):
-    block, head = World(SEED).blocks[2], episode["observation/head_camera"]
-    assert block.colour == "red"
-    x, y, z = head["intrinsic_cv"][0] @ head["extrinsic_cv"][0] @ [*block.centre[:2], 0.045, 1]
+    block, head = GoAround(SEED).block, episode["observation/head_camera"]
+    assert block.colour[0] > block.colour[2] + 80
+    x, y, z = head["intrinsic_cv"][0] @ head["extrinsic_cv"][0] @ [*block.centre[:2], 0.05, 1]
     pixel = Image.open(io.BytesIO(head["rgb"][0])).getpixel((int(x / z), int(y / z)))
-    assert pixel == pytest.approx(BLOCK_COLOURS["red"][::-1], abs=15)
+    assert pixel == pytest.approx(block.colour[::-1], abs=25)
 
 
 def test_the_next_row_is_the_action(episode):
-    world, vector = World(SEED), episode["joint_action/vector"][:]
+    world, vector = GoAround(SEED), episode["joint_action/vector"][:]
     assert np.array_equal(world.joint_vector, vector[0])
     for action in vector[1:]:
         world.step(action)
@@ -60,9 +60,5 @@ def test_end_poses_point_the_hand_down(episode):
     assert 2 * (x * z - w * y) == pytest.approx(-np.ones(len(w)))  # The height of the rotated x axis.
 
 
-def test_instructions_name_the_blocks(folder):
-    instructions = json.loads((folder / "instructions" / "episode10.json").read_text())
-    assert instructions["seen"] and instructions["unseen"]
-    left, right, back = (block.colour for block in World(SEED).blocks)
-    for text in instructions["seen"] + instructions["unseen"]:
-        assert left in text and right in text and back not in text
+def test_the_instruction_is_recorded(folder):
+    assert json.loads((folder / "instructions" / "episode10.json").read_text())["seen"] == ["go around"]

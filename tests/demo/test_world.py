@@ -3,8 +3,9 @@ import pytest
 
 from evoscene_demo.arm import Arm
 from evoscene_demo.expert import demonstrate
+from evoscene_demo.tasks import GoAround, HideAndSeek
 from evoscene_demo.views import cameras, render
-from evoscene_demo.world import BLOCK, BLOCK_COLOURS, World
+from evoscene_demo.world import SPACING
 
 
 def test_an_arm_at_zero_lies_straight_out():
@@ -18,47 +19,102 @@ def test_reaching_puts_the_fingertips_there_pointing_down():
     assert tip[:3, 0] == pytest.approx([0, 0, -1])
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_the_expert_builds_the_tower_within_the_speed_limits(seed):
-    world = World(seed)
-    assert not world.succeeded
-    for action in demonstrate(world):
-        assert world.step(action) == pytest.approx(action)
-    assert world.succeeded
-    for level, side in enumerate(world.order):
-        assert world.blocks[side].centre == pytest.approx([*world.plate[:2], (level + 0.5) * BLOCK], abs=0.01)
+def after(world, actions):
+    for action in actions:
+        world.step(action)
+    return world
 
 
-def test_another_layouts_actions_do_not_succeed():
-    shown, other = World(0), World(1)
-    for action in demonstrate(shown):
-        shown.step(action)
-        other.step(action)
-    assert not other.succeeded
+def block_columns(world):
+    picture = render(world)["head_camera"].astype(int)
+    return np.nonzero(np.abs(picture - world.block_colour).max(axis=-1) < 25)[1]
+
+
+@pytest.mark.parametrize("task", [GoAround, HideAndSeek])
+def test_the_expert_succeeds_within_the_speed_and_time_limits(task):
+    for seed in range(40):
+        world = task(seed)
+        actions = demonstrate(world)
+        assert world.succeeded is None and len(actions) < task.step_limit
+        for action in actions:
+            assert world.step(action) == pytest.approx(action)
+        assert world.succeeded
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_both_routes_pass_the_post_and_their_mean_hits_it(seed):
+    routes = []
+    for side in (-1, 1):
+        world = GoAround(seed)
+        world.side = side
+        routes.append(demonstrate(world))
+        assert after(world, routes[-1]).succeeded
+    assert after(GoAround(seed), np.mean(routes, axis=0)).succeeded is False
+
+
+def test_routes_and_places_are_equally_likely():
+    assert np.mean([GoAround(seed).side for seed in range(1000)]) == pytest.approx(0, abs=0.1)
+    assert np.bincount([HideAndSeek(seed).place for seed in range(1000)]) == pytest.approx([250] * 4, abs=45)
+
+
+@pytest.mark.parametrize("place", range(4))
+def test_the_block_is_in_view_wherever_a_chain_starts(place):
+    for seed in range(8):
+        world = HideAndSeek(seed, place)
+        for action in demonstrate(world)[:SPACING]:
+            assert len(block_columns(world)) > 20
+            world.step(action)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_every_chain_meets_a_moment_with_no_trace_of_the_place(seed):
+    """For five frames in a row the four places give the same state and pixels. Only then do the actions part."""
+    worlds = [HideAndSeek(seed, place) for place in range(4)]
+    plans, alike = [demonstrate(world) for world in worlds], []
+    for frame in range(16):
+        first, *others = (np.concatenate([*map(np.ravel, render(w).values()), w.joint_vector]) for w in worlds)
+        if all(np.allclose(first, other, rtol=0, atol=1e-9) for other in others):
+            alike.append(frame)
+        for world, plan in zip(worlds, plans, strict=True):
+            world.step(plan[frame])
+    assert alike == [10, 11, 12, 13, 14]
+    assert [bool(np.ptp(plans, axis=0)[frame].max() > 1e-9) for frame in alike] == [False] * 4 + [True]
+
+
+def test_a_cup_that_is_put_down_askew_leaves_no_trace_either():
+    actions = demonstrate(HideAndSeek(0))[:10]
+    askew = actions + 0.05 * np.eye(14)[7] * (np.arange(10) < 7)[:, None]
+    exact, rough = (render(after(HideAndSeek(0), moves)) for moves in (actions, askew))
+    assert all(np.array_equal(exact[camera], rough[camera]) for camera in exact)
+
+
+def test_only_coming_back_to_the_right_cup_succeeds():
+    plans = [demonstrate(HideAndSeek(5, place)) for place in range(4)]
+    verdicts = [after(HideAndSeek(5, 2), [*plans[2][:14], *plan[14:]]).succeeded for plan in plans]
+    assert verdicts == [False, False, True, False]
+    assert after(HideAndSeek(5, 2), plans[1]).succeeded is False  # The block was never covered.
+    assert after(HideAndSeek(5, 2), [*plans[2][:6], *plans[2][17:]]).succeeded is False  # The hand never withdrew.
+
+
+def test_moving_the_block_gives_the_layout_with_that_place():
+    world = HideAndSeek(1, 0)
+    world.move_block(3)
+    assert np.array_equal(render(world)["head_camera"], render(HideAndSeek(1, 3))["head_camera"])
 
 
 def test_a_seed_decides_the_pictures():
-    world = World(1)
-    first = render(world)["head_camera"]
-    world.reset(2)
-    assert not np.array_equal(render(world)["head_camera"], first)
-    world.reset(1)
-    assert np.array_equal(render(world)["head_camera"], first)
+    first, other, again = (render(GoAround(seed))["head_camera"] for seed in (1, 2, 1))
+    assert np.array_equal(first, again)
+    assert not np.array_equal(first, other)
 
 
 def test_each_wrist_camera_moves_with_its_own_arm():
-    world = World(0)
+    world = GoAround(0)
     before = cameras(world)
     world.step(world.joint_vector + 0.2 * np.eye(14)[7])
-    assert [name for name, camera in cameras(world).items() if not np.allclose(camera.pose, before[name].pose)] == [
-        "right_camera"
-    ]
+    moved = [name for name, camera in cameras(world).items() if not np.allclose(camera.pose, before[name].pose)]
+    assert moved == ["right_camera"]
 
 
-def test_the_head_sees_the_left_block_on_the_left():
-    world = World(3)
-    world.step(world.joint_vector + 0.3 * np.eye(14)[0])
-    picture = render(world)["head_camera"].astype(int)
-    _, columns = np.nonzero(np.abs(picture - BLOCK_COLOURS[world.blocks[0].colour]).max(axis=-1) < 12)
-    assert len(columns) > 50
-    assert columns.max() < 160
+def test_the_head_sees_the_left_place_on_the_left():
+    assert block_columns(HideAndSeek(3, 0)).max() < block_columns(HideAndSeek(3, 1)).min()

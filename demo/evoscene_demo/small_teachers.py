@@ -1,0 +1,41 @@
+"""The released facebook/dinov2-small on small pictures, so that a CPU can teach thousands of frames."""
+
+from torch import nn
+
+from evoscene_teachers import Teacher, load
+from evoscene_teachers.teacher import Features, Pixels
+
+
+class SmallDinov2(Teacher):
+    """The whole network, at half of its usual input size."""
+
+    name = "dinov2-112"
+    input_size = 112
+    grid = (8, 8)
+    width = 384
+    licence = "Apache-2.0"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dinov2 = load("dinov2", device="cpu")
+        self.dinov2.grid = self.grid
+
+    def encode(self, images: Pixels) -> Features:
+        return self.dinov2.encode(images)
+
+
+class ShallowDinov2(SmallDinov2):
+    """The first two of the twelve blocks at 42 px, and every sixth channel: under 1% of the usual work."""
+
+    name = "dinov2-shallow"
+    input_size = 42
+    grid = (3, 3)
+    width = 64
+
+    def __init__(self) -> None:
+        super().__init__()
+        encoder = self.dinov2.get_submodule("model.encoder")
+        encoder.layer = nn.ModuleList(list(encoder.get_submodule("layer").children())[:2])
+
+    def encode(self, images: Pixels) -> Features:
+        return super().encode(images)[..., ::6]

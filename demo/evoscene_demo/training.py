@@ -1,0 +1,30 @@
+"""How the demo and the benchmark train: the tiny preset, set to learn from nothing in minutes on one core.
+
+docs/closed-loop.md gives the reason for each setting.
+"""
+
+KEY_FRAMES = "4,8"
+TRAINING: dict[str, object] = {
+    "data.state": "joint_action/right_arm,joint_action/right_gripper",
+    "data.action": "next/joint_action/right_arm,next/joint_action/right_gripper",
+    "init.embedding_scale": 0.2,
+    "backbone.vision_layers": 1,
+    "backbone.heads": 4,
+    "backbone.kv_heads": 2,
+    "backbone.head_size": 16,
+    "model.action_head": "clean",
+    "model.key_frames": KEY_FRAMES,
+    "model.spacing": 4,
+    "model.euler_steps": 2,
+    "loss.times": "euler",
+    "loss.pure_noise": 0.4,
+    "loss.act_fm": 6,
+    "loss.scene_fm": 0.2,
+    "batch.lanes": 12,
+    "batch.unroll": 3,
+    "optimizer.muon": True,
+    "optimizer.schedule": "cosine",
+    "optimizer.warmup": 30,
+    "checkpoint.every": 250,
+    "validation.every": 1000,
+}

@@ -1,0 +1,86 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from evoscene_client import Reply
+from evoscene_demo.closed_loop import probes
+from evoscene_demo.closed_loop.intervals import auroc, mean, wilson
+from evoscene_demo.closed_loop.recipe import Sizes, plan_trials
+from evoscene_demo.closed_loop.workshop import Workshop
+from evoscene_demo.expert import demonstrate
+from evoscene_demo.tasks import HideAndSeek
+from evoscene_schemas.errors import EvoSceneError
+
+
+class Scripted:
+    """Stands where the client does. It knows each layout's solution, and goes to place 0 once it has been reset."""
+
+    def reset(self, seed=None):
+        if seed is not None:
+            self.seed, self.step = seed, 0
+        self.forgot = seed is None
+
+    def act(self, images, state, instruction):
+        world = HideAndSeek(self.seed, 0 if self.forgot and self.step >= 12 else None)
+        self.step += 4
+        return Reply(demonstrate(world, 5)[self.step - 4 : self.step, 7:], float(images["head"].mean()))
+
+
+def test_a_roll_out_counts_what_the_world_decides():
+    at_zero = [HideAndSeek(seed).place == 0 for seed in range(12)]
+    assert any(at_zero) and not all(at_zero)
+    assert probes.roll_out(Scripted(), HideAndSeek, range(12), True) == {"success": [True] * 12, "covered": [True] * 12}
+    assert probes.roll_out(Scripted(), HideAndSeek, range(12), False) == {"success": at_zero, "covered": [True] * 12}
+
+
+def test_the_experts_own_actions_do_not_drift_over_30_chunks():
+    found = probes.drift(Scripted(), range(1))
+    assert found["carried"] == [pytest.approx([0] * 30)]
+    assert np.shape(found["restarted"]) == np.shape(found["reset"]) == (1, 6)
+
+
+def test_a_disturbance_changes_what_the_policy_sees():
+    for cases in probes.disturbances(Scripted(), range(3)).values():
+        assert np.not_equal(cases["calm"], cases["disturbed"]).tolist() == [True] * 3
+
+
+def test_intervals_against_known_values():
+    assert wilson(81, 263) == pytest.approx((81 / 263, 0.2553, 0.3662), abs=1e-4)  # Newcombe (1998).
+    assert wilson(0, 20) == pytest.approx((0, 0, 0.1611), abs=1e-4)
+    assert mean([1, 3]) == pytest.approx((2, 0.04, 3.96), abs=1e-3)
+    assert auroc([0.1, 0.4], [0.35, 0.8]).value == 0.75
+    assert auroc([1, 1], [1, 1]) == (0.5, 0.5, 0.5)
+
+
+def test_the_default_trials_and_chosen_ones():
+    trials = plan_trials("", "", "")
+    assert [trial.seed for trial in trials if trial[:2] == ("memory", "prior-reset")] == [0, 1, 2]
+    assert [trial[1:] for trial in trials if trial.task == "visible"] == [
+        (name, 0) for name in ("base", "future", "geo", "prior-reset", "full")
+    ]
+    assert plan_trials("4,5", "visible", "int4") == [("visible", "int4", 4), ("visible", "int4", 5)]
+    for arguments, message in [(("a", "", ""), "seeds"), (("", "x", ""), "no task"), (("", "", "x"), "no variant")]:
+        with pytest.raises(EvoSceneError, match=message):
+            plan_trials(*arguments)
+
+
+def test_finished_work_is_kept_and_interrupted_work_is_done_again(tmp_path):
+    workshop = Workshop(tmp_path, Sizes(1, 1, 2))
+    with pytest.raises(ZeroDivisionError):
+        workshop.once("a/b", lambda _: 1 / 0)
+    assert [workshop.once("a/b", lambda _, value=value: value) for value in (1, 2)] == [1, 1]
+    assert Workshop(tmp_path, Sizes(1, 5, 2)).once("a/b", lambda _: 3) == 3
+
+
+@pytest.mark.slow
+def test_the_whole_benchmark_in_miniature(tmp_path):
+    options = "--seeds 3 --tasks memory --variants base,full --episodes 2 --steps 3 --layouts 2 --out"
+    words = [sys.executable, "-m", "evoscene_demo.closed_loop", *options.split(), tmp_path / "results.json"]
+    said = subprocess.check_output(words, text=True)
+    assert json.loads((tmp_path / "results.json").read_text()) == [
+        {"task": "memory", "variant": variant, "seed": 3, "success": 0} for variant in ("base", "full")
+    ]
+    assert "AUROC" in said
