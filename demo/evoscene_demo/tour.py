@@ -34,7 +34,7 @@ def tour(out: Path, episodes: int, steps: int, seed: int) -> None:
 
     print("\n[3/5] Training a tiny policy from the store")
     use_one_thread()
-    settings = as_options(TRAINING | {"model.image_size": 28, "batch.lanes": 8})
+    settings = as_options(TRAINING["visible"] | {"model.image_size": 28, "batch.lanes": 8})
     run_command("evoscene-train", store, "--out", run, "--preset", "tiny", "--steps", steps, *settings)
 
     print(f"\n[4/5] Exporting and serving it, to try it on {TRIED} layouts that it has not seen")

@@ -4,7 +4,7 @@ docs/closed-loop.md gives the reason for each setting.
 """
 
 KEY_FRAMES = "4,8"
-TRAINING: dict[str, object] = {
+_SHARED: dict[str, object] = {
     "data.state": "joint_action/right_arm,joint_action/right_gripper",
     "data.action": "next/joint_action/right_arm,next/joint_action/right_gripper",
     "init.embedding_scale": 0.2,
@@ -15,9 +15,7 @@ TRAINING: dict[str, object] = {
     "model.action_head": "clean",
     "model.key_frames": KEY_FRAMES,
     "model.spacing": 4,
-    "model.euler_steps": 2,
     "loss.times": "euler",
-    "loss.pure_noise": 0.4,
     "loss.act_fm": 6,
     "loss.scene_fm": 0.2,
     "batch.lanes": 12,
@@ -27,4 +25,9 @@ TRAINING: dict[str, object] = {
     "optimizer.warmup": 30,
     "checkpoint.every": 250,
     "validation.every": 1000,
+}
+# By task. Reading the prior is learned at time 1, and choosing one of two routes at the times after it.
+TRAINING = {
+    "memory": _SHARED | {"model.euler_steps": 2, "loss.pure_noise": 0.4},
+    "visible": _SHARED | {"model.euler_steps": 5},
 }

@@ -22,7 +22,7 @@ def main(
         Path | None, typer.Option(help="For stores and runs. Default: beside --out, named after the code.")
     ] = None,
     episodes: Annotated[int, typer.Option(min=1, help="To train on, per task.")] = EPISODES,
-    steps: Annotated[int, typer.Option(min=1, help="Of a training run; half for visible.")] = STEPS,
+    steps: Annotated[int, typer.Option(min=1, help="Of each training run.")] = STEPS,
     layouts: Annotated[int, typer.Option(min=2, help="Unseen ones, for every figure.")] = LAYOUTS,
 ) -> None:
     """Train small policies through the real commands, and measure them in closed loop. Run it again to continue."""

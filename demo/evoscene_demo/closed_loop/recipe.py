@@ -4,11 +4,10 @@ from collections.abc import Collection, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
-from evoscene_demo.training import KEY_FRAMES
+from evoscene_demo.training import KEY_FRAMES, TRAINING
 from evoscene_schemas.errors import EvoSceneError
 
 EPISODES, STEPS, LAYOUTS = 200, 1200, 200
-STEP_SHARES = {"memory": 1.0, "visible": 0.5}  # By task, in step with the length of its episodes.
 MAIN_SEEDS = (0, 1, 2)
 
 TEACHER = "evoscene_demo.small_teachers:ShallowDinov2"
@@ -58,7 +57,7 @@ def plan_trials(seeds: str, tasks: str, variants: str) -> list[Trial]:
     if not all(seed.isdecimal() for seed in _parts(seeds)):
         raise EvoSceneError(f"Cannot read the seeds {seeds!r}. Give whole numbers, as in 0,1,2.")
     trials = []
-    for task in _chosen(tasks, STEP_SHARES, "task"):
+    for task in _chosen(tasks, TRAINING, "task"):
         for name in _chosen(variants, VARIANTS, "variant"):
             if task == "memory" or _parts(variants) or VARIANTS[name].store == "int8":
                 is_main = task == "memory" and VARIANTS[name].model in ("base", "full")

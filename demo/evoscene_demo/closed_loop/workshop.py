@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import time
 from collections.abc import Callable
 from importlib.resources import files
@@ -11,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from evoscene_demo.closed_loop.recipe import BUILD, STEP_SHARES, STORES, TEACHER, VARIANTS, Sizes, Trial
+from evoscene_demo.closed_loop.recipe import BUILD, STORES, TEACHER, VARIANTS, Sizes, Trial
 from evoscene_demo.commands import as_options, run_command
 from evoscene_demo.recorder import record
 from evoscene_demo.rollout import FIRST_UNSEEN
@@ -56,9 +55,8 @@ class Workshop:
 
     def run(self, trial: Trial) -> Path:
         variant = VARIANTS[trial.variant]
-        settings = as_options({**TRAINING, "log.every": 10, **variant.settings})
-        steps = math.ceil(self._sizes.steps * STEP_SHARES[trial.task])
-        options = ("--preset", "tiny", "--steps", steps, "--seed", trial.seed, *settings)
+        settings = as_options({**TRAINING[trial.task], "log.every": 10, **variant.settings})
+        options = ("--preset", "tiny", "--steps", self._sizes.steps, "--seed", trial.seed, *settings)
         name = f"{trial.task}/runs/{variant.model}-{trial.seed}"
         return self._command(name, "evoscene-train", self.store(trial.task, variant.store), *options, "--out")
 
