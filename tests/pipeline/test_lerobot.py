@@ -107,6 +107,7 @@ def test_the_data_outranks_the_metadata(v2, tmp_path):
     def mislead(info):
         info["features"]["action"] |= {"shape": [3], "names": {"motors": ["a", "b", "c"]}}
         info["features"]["observation.images.ghost"] = {"dtype": "video"}
+        del info["features"][HEAD]["dtype"]
         info |= {"chunks_size": 1, "total_episodes": 99, "fps": 7}
 
     edit_json(v2 / "meta/info.json", mislead)

@@ -118,7 +118,10 @@ def _feature(key: str, entry: dict[str, Any], group_names: tuple[str, ...]) -> F
         names = group_names  # They say more than `action_0`, `action_1`, ...
     # Many writers leave the flag false on their depth maps.
     named = "depth" in key.lower() and not any(word in key.lower() for word in ("rgb", "color"))
-    return Feature(str(entry.get("dtype")), names, details, bool(flagged) or named)
+    dtype = str(entry.get("dtype")).strip().lower()
+    if ".images." in key and dtype != "image":
+        dtype = "video"  # Whatever else it says, a camera is looked for, and never passed over in silence.
+    return Feature(dtype, names, details, bool(flagged) or named)
 
 
 def _flattened(names: object) -> Iterator[str]:
