@@ -55,6 +55,9 @@ def build_teachers(
     camera: Annotated[list[str] | None, _option("VIEW=KEY", "Use exactly these cameras, under these names.")] = None,
     state: Annotated[str | None, _option("KEY,KEY", "The columns of the default state.")] = None,
     action: Annotated[str | None, _option("KEY,KEY", "The columns of the default action.")] = None,
+    velocities: Annotated[
+        str | None, _option("0-5", "Action dimensions that are velocities or deltas, if their names do not say.")
+    ] = None,
     instruction: Annotated[str | None, _option("KEY", "The default text column: task, or Galaxea's subtask.")] = None,
     robot: Annotated[str | None, _option("NAME", "The robot's name, where the sources spell it differently.")] = None,
     arms_only: Annotated[bool, _flag("--arms-only", "Galaxea: leave out the torso and the chassis.")] = False,
@@ -96,6 +99,7 @@ def build_teachers(
                 cameras=tuple(_pairs("--camera VIEW=KEY", camera)),
                 state=_keys(state),
                 action=_keys(action),
+                velocities=None if velocities is None else Selection.parse(velocities, "--velocities"),
                 arms_only=arms_only,
                 keep_unqualified=keep_unqualified,
                 robot=robot,

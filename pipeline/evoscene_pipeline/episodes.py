@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from evoscene_pipeline.mapping import Choices, map_cameras, map_signals
+from evoscene_pipeline.mapping import Choices, map_cameras, map_signals, mark_velocities
 from evoscene_pipeline.sources.recording import BadInput, Entry, Recording, Track, reading
 from evoscene_schemas.images import encode_depth, encode_image, resize_depth, resize_image
 from evoscene_schemas.manifest import Settings
@@ -58,6 +58,9 @@ def open_episode(entry: Entry, choices: Choices, settings: Settings) -> OpenEpis
         action=map_signals("action", recording, choices),
         robot=choices.robot or recording.robot,
     )
+    if choices.velocities:
+        marked = mark_velocities(recording.dimensions, recording.action, choices.velocities)
+        recording = replace(recording, dimensions=marked)
     for key in (*recording.state, *recording.action):
         if len(rows.signals[key]) != len(rows.usable):
             raise BadInput(

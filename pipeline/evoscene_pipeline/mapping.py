@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from evoscene_pipeline.sources.lerobot.galaxea import ARMS
 from evoscene_pipeline.sources.names import VIEWS, own_view, usual_view
 from evoscene_pipeline.sources.recording import BadInput, Recording
+from evoscene_pipeline.sources.selection import Selection
+from evoscene_schemas.robot import Signals
 
 _USUAL_SIGNALS = {
     "state": ("observation.state", "state", "observation.qpos", "qpos"),
@@ -20,6 +22,7 @@ class Choices:
     cameras: tuple[tuple[str, str], ...] = ()  # (view, key). A view may have several keys, for several sources.
     state: tuple[str, ...] = ()
     action: tuple[str, ...] = ()
+    velocities: Selection | None = None  # Positions in the action.
     arms_only: bool = False
     keep_unqualified: bool = False
     robot: str | None = None
@@ -55,6 +58,15 @@ def map_signals(kind: str, recording: Recording, choices: Choices) -> tuple[str,
             f"same count of numbers in every row: {listing}"
         )
     return tuple(candidates)
+
+
+def mark_velocities(signals: Signals, action: Sequence[str], positions: Selection) -> Signals:
+    """For actions whose names do not tell."""
+    width = sum(len(signals[key]) for key in action)
+    if any(span.stop > width for span in positions.spans):
+        raise BadInput(f"--velocities must lie within the action's dimensions, 0-{width - 1}")
+    marked = (position in positions for position in range(width))
+    return signals | {k: tuple(d.replace(kind="velocity") if next(marked) else d for d in signals[k]) for k in action}
 
 
 def _chosen_cameras(keys: Collection[str], chosen: Sequence[tuple[str, str]]) -> dict[str, str]:

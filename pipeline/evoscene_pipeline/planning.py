@@ -39,14 +39,15 @@ def make_plan(
     held, used = {episode.name for episode in episodes}, {episode.source for episode in episodes}
     sources = {source.name: source for source in (base.sources if base else ())} | survey.sources
     order = {name: position for position, name in enumerate(sources)}
-    skipped = (base.skipped if base else {}) | {name: problem.for_manifest for name, problem in survey.problems.items()}
+    skipped = {name: reason for name, reason in (base.skipped if base else {}).items() if name not in survey.opened}
+    skipped |= {name: problem.for_manifest for name, problem in survey.problems.items()}
     return Manifest(
         settings=settings,
         robot=robot,
         texts=texts,
         columns=all_columns,
         sources=tuple(source for name, source in sources.items() if name in used),
-        skipped={name: skipped[name] for name in sorted(skipped) if name not in held and name not in used},
+        skipped={name: skipped[name] for name in sorted(skipped) if name not in held},
         episodes=tuple(sorted(episodes, key=lambda episode: (order[episode.source], episode.number))),
         shards=tuple(
             s.replace(tars={c: tar for c, tar in s.tars.items() if c in (FRAMES, *all_columns)}) for s in shards
@@ -84,7 +85,8 @@ def _without_stale_episodes(folder: Folder, base: Manifest, survey: Survey) -> M
         raise EvoSceneError(
             f"{folder} has lost the frames of {listing(needed)}. Give their source too, or download it again."
         )
-    return _without(base, absent)
+    reason = "An interrupted build had not finished it, and the next was not given its source"
+    return _without(base, absent).replace(skipped=base.skipped | dict.fromkeys(absent, reason))
 
 
 def _changes(folder: Folder, base: Manifest, offers: Mapping[str, Offer]) -> Iterator[tuple[str, str]]:

@@ -26,6 +26,8 @@ def overview(manifest: Manifest) -> Iterator[str]:
         yield f"View {view}: {', '.join(dict.fromkeys(source.cameras[view] for source in manifest.sources))}"
     for kind, keys in (("State", robot.state), ("Action", robot.action)):
         yield f"{kind} ({len(robot.dimensions(keys))}): {', '.join(keys)}"
+    if moving := [str(position) for position, found in enumerate(robot.is_velocity(robot.action)) if found]:
+        yield f"Action dimensions that become zero past an episode's end: {', '.join(moving)}"
     yield f"Instruction: {settings.instruction} (of {', '.join(manifest.texts)})"
     yield (
         f"Images {settings.image_size} px ({settings.resize}){', with sensor depth' if settings.sensor_depth else ''}; "

@@ -6,7 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
+from itertools import pairwise
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -80,6 +81,7 @@ class Survey:
     sources: dict[str, Source] = field(default_factory=dict)
     offers: dict[str, Offer] = field(default_factory=dict)  # By episode name, in the sources' order.
     problems: dict[str, Problem] = field(default_factory=dict)
+    opened: set[str] = field(default_factory=set)  # The names that its datasets would have had as problems.
     notes: list[str] = field(default_factory=list)
 
 
@@ -93,11 +95,21 @@ def survey(found: Found, choices: Choices, settings: Settings, existing: Manifes
     result = Survey()
     names = _names(found.datasets, scans, existing)
     for place, message in found.problems.items():
-        name = stem(place.label.name)
-        name = f"{place.label.parent.name}/{name}" if name in result.problems else name
+        name = "/".join(_public_parts(place.label.with_name(stem(place.label.name)))[-2:])
         result.problems[name] = Problem.at(place, place.label.name, message)
+    pairs = zip(found.datasets, scans, strict=True)
+    unpacked = {scan.fingerprint for d, its in pairs if not d.archive for scan in its if isinstance(scan, Scan)}
     for name, dataset, its_scans in zip(names, found.datasets, scans, strict=True):
-        _add_dataset(result, name, dataset, its_scans)
+        parts = _public_parts(dataset.place.label)
+        result.opened |= {*parts[:1], *map("/".join, pairwise(parts))}
+        if dataset.archive and all(isinstance(scan, Scan) and scan.fingerprint in unpacked for scan in its_scans):
+            result.notes.append(f"{name} is also among the sources unpacked, and is built once")
+        else:
+            _add_dataset(result, name, dataset, its_scans)
+    rates = {offer.episode.fps: offer.episode.source for offer in result.offers.values() if offer.episode.fps}
+    if len(rates) > 1:
+        stated = ", ".join(f"{fps:.3g} in {source}" for fps, source in rates.items())
+        result.notes.append(f"the sources state different frames/s ({stated}), and chunks are counted in frames")
     return result
 
 
@@ -126,7 +138,7 @@ def difference(views: Sequence[str], robot: Robot, other_views: Sequence[str], o
         if names != other_names and sorted(names) == sorted(other_names):
             return f"the {kind} has its dimensions in another order: {', '.join(names)}"
     if robot.is_velocity(robot.action) != other.is_velocity(other.action):
-        return "other dimensions of the action are velocities"
+        return "other dimensions of the action are velocities. Mark the same ones with --velocities"
     if robot.name and other.name and robot.name != other.name:
         return f"the robot is {robot.name}, not {other.name}. If they are the same, say so with --robot NAME"
     return None
@@ -178,10 +190,14 @@ def _add_dataset(result: Survey, name: str, dataset: Dataset, scans: Sequence[Sc
         result.sources[name] = Source(name=name, format=dataset.format, cameras=dict(usual.cameras), **origin)
 
 
+def _public_parts(label: PurePosixPath) -> list[str]:
+    """Stores get published, so no user's name."""
+    return [part for part in label.parts if part not in ("/", Path.home().name, os.environ.get("USER"))]
+
+
 def _names(datasets: Sequence[Dataset], scans: Sequence[Sequence[Scan | str]], existing: Manifest | None) -> list[str]:
-    """The last parts of each path, as many as tell the datasets apart. Stores get published, so no user's name."""
-    private = ("/", Path.home().name, os.environ.get("USER"))
-    paths = [[part for part in dataset.place.label.parts if part not in private] for dataset in datasets]
+    """The last parts of each path, as many as tell the datasets apart."""
+    paths = [_public_parts(dataset.place.label) for dataset in datasets]
     counts = [dataset.name_parts for dataset in datasets]
     while True:
         names = ["/".join(path[-count:]) or "dataset" for path, count in zip(paths, counts, strict=True)]

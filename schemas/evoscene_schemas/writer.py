@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 import tarfile
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -81,7 +82,7 @@ def write_frames(folder: Folder, plan: Manifest, shard: Shard, pieces: Iterable[
             tables.append(_source_columns(piece, held, data.rows))
             digests.append(data.digest)
     table = tar.index()
-    source_columns = pa.concat_tables(tables, promote_options="permissive")
+    source_columns = _joined(tables)
     for name, column in zip(source_columns.column_names, source_columns.columns, strict=True):
         table = table.append_column(name, column)
     return _write_receipt(folder, plan, shard, FRAMES, tar.describe(digests), table)
@@ -276,10 +277,19 @@ def _write_part(folder: Folder, column: str, shards: Sequence[Shard], old: Index
         table = _read_table(read_checked(folder, old.path, old))
         tables |= {number: table.filter(table["shard"].to_numpy() == number) for number in kept}
     numbers = sorted(tables)
-    data = _parquet(pa.concat_tables([tables[number] for number in numbers], promote_options="permissive"))
+    data = _parquet(_joined([tables[number] for number in numbers]))
     part = IndexPart(size=len(data), sha256=hashlib.sha256(data).hexdigest(), column=column, shards=tuple(numbers))
     folder.write(part.path, data)
     return part
+
+
+def _joined(tables: Sequence[pa.Table]) -> pa.Table:
+    """A signal that is whole numbers in one episode and has a gap or a fraction in another becomes float64."""
+    kinds = {(column.name, column.type) for table in tables for column in table.schema}
+    mixed = {name for name, count in Counter(name for name, _ in kinds).items() if count > 1}
+    schemas = ([c.with_type(pa.list_(pa.float64())) if c.name in mixed else c for c in t.schema] for t in tables)
+    alike = [table.cast(pa.schema(schema), safe=False) for table, schema in zip(tables, schemas, strict=True)]
+    return pa.concat_tables(alike, promote_options="default")
 
 
 def _read_table(data: bytes) -> pa.Table:

@@ -143,7 +143,10 @@ def test_a_damaged_archive_is_named_and_can_be_skipped(kind, spoil, tmp_path):
     spoil(bad := next((tmp_path / "archives").glob("bad*")))
     assert f"{bad} is damaged" in refused(tmp_path / "archives", tmp_path / "store")
     store = build(tmp_path / "archives", tmp_path / "store", "--skip-bad-episodes")
-    assert list(store.manifest.skipped) == ["bad"] and len(store.episodes) == 1
+    assert list(store.manifest.skipped) == ["archives/bad"] and len(store.episodes) == 1
+    shutil.make_archive(tmp_path / "archives" / "bad", kind, tmp_path / "folders" / "bad")
+    store = build(tmp_path / "archives", tmp_path / "store")
+    assert not store.manifest.skipped and len(store.episodes) == 2
 
 
 @pytest.mark.parametrize(

@@ -137,3 +137,25 @@ def test_rlds_points_to_the_lerobot_release(tmp_path):
     for name in ("dataset_info.json", "features.json", "part1-train.tfrecord-00000-of-02048"):
         (folder / name).touch()
     assert "Use its LeRobot release" in refused(tmp_path / "rlds", tmp_path / "store")
+
+
+def test_hdf5_files_are_never_lost_to_a_shared_number(tmp_path):
+    data = sources.robotwin_classic(tmp_path / "raw", TAKES) / "data"
+    for number, target in enumerate(["loose/demo_0.hdf5", "loose/demo_1.hdf5", "days/episodes_a/episode0.hdf5"]):
+        (tmp_path / target).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(data / f"episode{number}.hdf5", tmp_path / target)
+    shutil.copytree(data, tmp_path / "days/episodes_b")
+    assert_holds(build(tmp_path / "loose" / "*.hdf5", tmp_path / "a"), TAKES[:2])
+    assert_holds(build(tmp_path / "days", tmp_path / "b"), [TAKES[2], *TAKES])
+    shutil.copy(data / "episode1.hdf5", data / "episode_0.hdf5")
+    assert "are both episode 0" in refused(data, tmp_path / "c")
+
+
+def test_2026_zips_with_the_same_folder_inside_add_up_and_count_once(tmp_path):
+    for name, one in zip(("demo_clean", "demo_randomized"), TAKES, strict=False):
+        sources.robotwin_2026(tmp_path / name / "bell" / "aloha_agilex", [one])
+        archive = shutil.make_archive(tmp_path / "dataset" / "bell" / name, "zip", tmp_path / name)
+        store = build(tmp_path / "dataset", tmp_path / "store")
+    assert_holds(store, TAKES[:2])
+    shutil.unpack_archive(archive, tmp_path / "dataset" / "bell")
+    assert len(build(tmp_path / "dataset", tmp_path / "again").episodes) == 2

@@ -61,3 +61,8 @@ def test_timestamps_that_drop_to_zero_do_not_matter(tmp_path):
     sources.edit_parquet(sources.data_file(source, 0), timestamp=[0, 0.066, 0.133, 0, 0, 0])
     store = build(source, tmp_path / "store")
     assert sources.frame_number(store.sample(store.episodes[0].name, 5).images[0]) == 5
+
+
+def test_a_quality_label_that_cannot_be_looked_up_is_not_taken_for_qualified(tmp_path):
+    source = sources.galaxea(tmp_path / "data", [ONE], labels={"quality_index": 99})
+    assert "has quality_index 99" in refused(source, tmp_path / "store")

@@ -188,6 +188,7 @@ def test_an_unfinished_build_follows_a_changed_source(source, out, monkeypatch):
     (source / "data/episode3.hdf5").unlink()
     store = build(source, out, *SMALL_SHARDS)
     assert [episode.number for episode in store.episodes] == [0, 1, 2]
+    assert list(store.manifest.skipped) == ["task/demo/episode3"]
     shown = [sources.frame_number(store.sample("task/demo/episode1", t).images[0]) for t in range(4)]
     assert shown == [100, 102, 101, 103]
     assert set(contents(out)) == {"manifest.json", "index/manifest.json", *dict(store.manifest.files())}

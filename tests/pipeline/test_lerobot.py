@@ -80,6 +80,7 @@ def test_equal_counts_pair_by_position_whatever_the_clocks_say(v2, tmp_path):
     [
         (90, 36, 0, list(range(0, 36, 3))),
         (90, 36, 1.7e9, list(range(0, 36, 3))),
+        (90, 37, 1 / 30, list(range(3, 37, 3))),
         (90, 80, 0.2, list(range(18, 54, 3))),
         (10, 4, 0, [0, 0, 1, 1, 1, 2, 2, 2, 3, 3, 3, 3]),
     ],
@@ -225,3 +226,25 @@ def test_an_ambiguous_mapping_lists_what_was_found_and_the_flag(tmp_path):
     )
     assert list(map(sources.band_colour, sample.images)) == [1, 2]
     assert np.array_equal(sample.actions[0], one.joints[1, [6, 0, 1, 2, 3, 4, 5]])
+
+
+def test_a_stale_copy_of_a_data_file_does_not_double_an_episode(tmp_path):
+    source = sources.lerobot_v3(tmp_path / "data", TAKES, codec=None)
+    shutil.copy(source / "data/chunk-000/file-001.parquet", source / "data/chunk-000/file-002.parquet")
+    assert "file-002.parquet both hold this episode's rows" in refused(source, tmp_path / "store")
+
+
+def test_blank_text_and_a_column_whose_type_varies(v2, tmp_path):
+    sources.write_lines(v2 / "meta/tasks.jsonl", [{"task_index": 0, "task": " "}, {"task_index": 1, "task": None}])
+    clock = [1_700_000_000_123_456_789 + row for row in range(12)]
+    for number, values in enumerate((clock[:8], [None, *clock[1:]], clock[:6])):
+        edit_parquet(data_file(v2, number), clock=values)
+    assert "rows with no instruction are given" in try_build(v2, tmp_path / "store")
+    assert build(v2, tmp_path / "store").sample("data/episode1", 0).instruction == TAKES[1].text
+
+
+def test_deltas_stop_at_the_end_by_name_or_by_flag(v2, tmp_path):
+    names = ["delta_x", "vy", "angular_z", "base_speed", "gripper", *(f"linear_rail_{n}" for n in range(9))]
+    edit_json(v2 / "meta/info.json", lambda info: info["features"]["action"].update(names=names))
+    past_the_end = build(v2, tmp_path / "store", "--velocities", "12-13").sample("data/episode0", 7).actions[1]
+    assert past_the_end.tolist() == [0] * 4 + TAKES[0].joints[8, 4:12].tolist() + [0] * 2

@@ -12,7 +12,7 @@ import xxhash
 from tqdm import tqdm
 
 from evoscene_pipeline.sources import FORMATS, archives, hub
-from evoscene_pipeline.sources.recording import BadInput, Dataset, Place
+from evoscene_pipeline.sources.recording import BadInput, Dataset, Entry, Place
 from evoscene_pipeline.sources.selection import Selection
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.manifest import MANIFEST, WORKSPACE
@@ -46,7 +46,7 @@ class Finder:
         merged: dict[Path, Dataset] = {}
         for dataset in found.datasets:
             first = merged.setdefault(dataset.place.path.resolve(), dataset)
-            entries = {entry.number: entry for entry in (*dataset.entries, *first.entries)}
+            entries = _by_number([*first.entries, *dataset.entries])
             chosen = [entries[number] for number in sorted(entries) if number in self.selection]
             merged[dataset.place.path.resolve()] = replace(first, entries=chosen)
         if merged and not any(dataset.entries for dataset in merged.values()):
@@ -87,7 +87,7 @@ class Finder:
                 return []
             inside = _walk(top, MAX_DEPTH)
             contents: list[tuple[Place, _Item]] = [
-                (where, replace(what, archive=key) if isinstance(what, Dataset) else what)
+                (where, _from_archive(what, place, key) if isinstance(what, Dataset) else what)
                 for where, what in inside
                 if not isinstance(what, Place)
             ]
@@ -99,6 +99,21 @@ class Finder:
 
 
 _Item = Dataset | BadInput | Place  # A place here is an archive that is still packed.
+
+
+def _by_number(entries: Sequence[Entry]) -> dict[int, Entry]:
+    found: dict[int, Entry] = {}
+    for entry in entries:
+        first = found.setdefault(entry.number, entry)
+        if first.file and entry.file and first.file.resolve() != entry.file.resolve():
+            raise EvoSceneError(f"{first.file} and {entry.file} are both episode {entry.number}. Move one elsewhere.")
+    return found
+
+
+def _from_archive(dataset: Dataset, archive: Place, key: str) -> Dataset:
+    """Its name reaches up to the archive's, since two archives often hold folders of the same name."""
+    depth = len(dataset.place.label.parts) - len(archive.label.parent.parts)
+    return replace(dataset, archive=key, name_parts=max(dataset.name_parts, depth))
 
 
 def _local_places(source: str) -> list[Place]:

@@ -59,6 +59,7 @@ class Entry:
 
     number: int
     open: Callable[[], Recording]
+    file: Path | None = None  # Where its number is only a file's name, and two files could share it.
 
 
 @dataclass(frozen=True)
@@ -125,17 +126,18 @@ def task_from_name(name: str) -> str:
 
 
 @cache
-def dimensions(key: str, names: tuple[str, ...], kind: Kind | None = None) -> tuple[Dimension, ...]:
+def dimensions(key: str, names: tuple[str, ...]) -> tuple[Dimension, ...]:
     """Tells grippers and velocities by name. Cached, so that thousands of episodes share one description."""
-    return tuple(Dimension(name=name, kind=kind or _kind(f"{key} {name}")) for name in names)
+    return tuple(Dimension(name=name, kind=_kind(name) or _kind(key) or "position") for name in names)
 
 
 def numbered(key: str, width: int) -> tuple[str, ...]:
     return (key,) if width == 1 else tuple(f"{key}[{position}]" for position in range(width))
 
 
-def _kind(name: str) -> Kind:
-    words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
-    if words & {"vel", "qvel", "velocity", "velocities", "twist"}:
+def _kind(name: str) -> Kind | None:
+    """A velocity is any value for which zero means staying put."""
+    words = " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()
+    if re.search(r"\b(q?vel|velocit\w+|twist|speeds?|deltas?|[vw][xyz]|(linear|angular) [xyz])\b", words):
         return "velocity"
-    return "gripper" if "gripper" in words else "position"
+    return "gripper" if "gripper" in words else None

@@ -31,6 +31,7 @@ from evoscene_pipeline.sources.text import read_json
 from evoscene_schemas.robot import Signals
 from evoscene_schemas.rows import PHRASING_SEPARATOR, Rows
 
+FORMAT = "RoboTwin HDF5"
 ROWS_PER_SECOND = 250 / 15  # Every 15th physics step. The 15, 30 and 50 found in its files are only labels.
 STATE, ACTION = "observation.state", "action"  # As its LeRobot export names them, so that all its formats mix.
 _ROBOTS = re.compile(r"(aloha[-_]agilex|arx[-_]x5|franka|piper|ur5)(?:_(?:clean|randomized)_\d+)?")
@@ -39,18 +40,22 @@ _SUFFIXES = (".hdf5", ".h5")
 
 def find(place: Place) -> Dataset | None:
     if place.path.is_file():
-        files = [place.path] if place.path.suffix in _SUFFIXES else []
-        place = Place(place.path.parent, place.label.parent)
+        if place.path.suffix not in _SUFFIXES:
+            return None
+        if episode_number(place.path.name) is None:  # With no number, it is a dataset of its own.
+            entry = Entry(0, partial(_open, place.path, place.label.parent))
+            return Dataset(place=place, format=FORMAT, entries=[entry], name_parts=2)
+        files, place = [place.path], Place(place.path.parent, place.label.parent)
     else:
-        patterns = ("episode*", "data/episode*", "episode*/episode*")
-        found = (path for pattern in patterns for path in place.path.glob(pattern) if path.suffix in _SUFFIXES)
-        files = [path for path in found if episode_number(path.name) is not None]
+        own_folders = (path for path in place.path.glob("episode*") if episode_number(path.name) is not None)
+        found = (path for folder in (place.path, place.path / "data", *own_folders) for path in folder.glob("episode*"))
+        files = [path for path in found if path.suffix in _SUFFIXES and episode_number(path.name) is not None]
     if not files:
         return None
     if place.path.name == "data" or episode_number(place.path.name) is not None:
         place = Place(place.path.parent, place.label.parent)  # The same name, wherever in the tree the user points.
-    entries = [Entry(episode_number(path.name) or 0, partial(_open, path, place.label)) for path in files]
-    return Dataset(place=place, format="RoboTwin HDF5", entries=entries, name_parts=2)
+    entries = [Entry(episode_number(path.name) or 0, partial(_open, path, place.label), path) for path in files]
+    return Dataset(place=place, format=FORMAT, entries=entries, name_parts=2)
 
 
 def joint_signals(state: np.ndarray, action: np.ndarray, arms: Sequence[int] | None) -> tuple[dict, Signals]:

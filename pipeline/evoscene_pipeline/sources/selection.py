@@ -14,12 +14,12 @@ class Selection:
     spans: tuple[range, ...] = ()  # None given means all.
 
     @classmethod
-    def parse(cls, text: str | None) -> "Selection":
+    def parse(cls, text: str | None, flag: str = "--episodes") -> "Selection":
         spans = []
         for part in [] if text is None else text.split(","):
             match = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", part)
             if not match or not (span := range(int(match[1]), int(match[2] or match[1]) + 1)):
-                raise EvoSceneError(f"--episodes cannot read {part!r}. Give numbers and rising ranges, as in 0-9,12.")
+                raise EvoSceneError(f"{flag} cannot read {part!r}. Give numbers and rising ranges, as in 0-9,12.")
             spans.append(span)
         return cls(tuple(spans))
 

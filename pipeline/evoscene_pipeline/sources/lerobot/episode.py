@@ -84,6 +84,8 @@ def _rows(meta: Meta, location: Location) -> tuple[pa.Table, set[str]]:
         table = pa.concat_tables(parts, promote_options="permissive")
     check_length(path, len(table))
     order = _numbers(table["frame_index"]) if "frame_index" in table.column_names else None
+    if len(parts) > 1 and (order is None or len(np.unique(order)) < len(order)):
+        raise BadInput(f"{path} and {location.spans[1].path} both hold this episode's rows. Remove the stale copy")
     if order is not None and (np.diff(order[:, 0]) < 0).any() and len(np.unique(order)) == len(order):
         if present:
             raise BadInput(f"{path} has its rows out of order. Sort them by frame_index")
@@ -142,12 +144,12 @@ def _with_task(meta: Meta, location: Location, recording: Recording) -> Recordin
         if unknown and len(location.tasks) != 1:
             raise BadInput(f"{recording.file} has task_index {min(unknown):g}, which the dataset's tasks do not list")
         rows.texts["task"] = [meta.tasks[n] if n in meta.tasks else location.tasks[0] for n in numbers]
-    elif "task" not in rows.texts and location.tasks:
-        rows.texts["task"] = location.tasks[:1] * len(rows.usable)
     elif "task" not in rows.texts:
-        if "task_index" in rows.signals:
+        if "task_index" in rows.signals and not location.tasks:
             raise BadInput(f"{meta.root}/meta/tasks.{'parquet' if meta.shares_files else 'jsonl'} is missing or empty")
-        rows.texts["task"] = [task_from_name(meta.name)] * len(rows.usable)
-        note = f"no instruction, so the folder's name is used: {rows.texts['task'][0]!r}"
-        return replace(recording, notes=(*recording.notes, note))
-    return recording
+        rows.texts["task"] = (location.tasks or [""])[:1] * len(rows.usable)
+    if all(map(str.strip, rows.texts["task"])):
+        return recording
+    stand_in = next(filter(str.strip, (*rows.texts["task"], *location.tasks)), task_from_name(meta.name))
+    rows.texts["task"] = [text if text.strip() else stand_in for text in rows.texts["task"]]
+    return replace(recording, notes=(*recording.notes, f"rows with no instruction are given {stand_in!r}"))

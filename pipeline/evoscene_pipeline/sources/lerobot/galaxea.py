@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from evoscene_pipeline.sources.lerobot.meta import Meta
-from evoscene_pipeline.sources.recording import Recording, dimensions, numbered, task_from_name
+from evoscene_pipeline.sources.recording import BadInput, Recording, dimensions, numbered, task_from_name
 from evoscene_schemas.rows import Rows
 
 ARMS = ("left_arm", "left_gripper", "right_arm", "right_gripper")
@@ -40,6 +40,9 @@ def adapt(meta: Meta, recording: Recording) -> Recording:
         numbers = signals[key][:, 0].tolist() if key in signals else [-1] * len(recording.rows.usable)
         return [meta.tasks.get(number, "").strip() for number in numbers]
 
+    for key in signals.keys() & {"quality_index", "coarse_quality_index"}:
+        if unknown := set(signals[key][:, 0].tolist()) - meta.tasks.keys():
+            raise BadInput(f"{recording.file} has {key} {min(unknown):g}, which the dataset's tasks do not list")
     quality = zip(labels("quality_index"), labels("coarse_quality_index"), strict=True)
     usable = np.array([not any(label.lower() == "unqualified" for label in pair) for pair in quality])
     subtasks = labels("task_index")

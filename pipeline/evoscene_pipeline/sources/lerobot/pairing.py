@@ -28,7 +28,8 @@ def pair(camera: str, clip: Clip, video: Seconds, rows: Seconds) -> Int[np.ndarr
 
     shown = video[window.start : window.stop] - video[window.start]
     slack = max(period, row_period)
-    if abs(shown[-1] - (rows[-1] - rows[0])) <= 1.5 * slack:
+    fits = rows[0] >= 0 and rows[-1] <= shown[-1] + period / 2
+    if not fits and abs(shown[-1] - (rows[-1] - rows[0])) <= 1.5 * slack:
         rows = rows - rows[0]  # The two cover the same stretch, whatever clock the rows were stamped by.
     frames = _nearest(shown, rows)
     if np.abs(shown[frames] - rows).max() > 1.01 * slack:
