@@ -1,3 +1,4 @@
+import os
 import time
 
 import pytest
@@ -5,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.hub import fake_hub
 
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # As the commands do, before torch is imported.
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
 )

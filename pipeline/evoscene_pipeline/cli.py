@@ -1,6 +1,7 @@
 """`evoscene-pipeline`. Each command imports what it needs when it runs, which keeps `--help` quick."""
 
 import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -75,6 +76,8 @@ def build_teachers(
     no_ray: Annotated[bool, _flag("--no-ray", "Work in this one process, on one device.")] = False,
 ) -> None:
     """Builds a store from episodes. Run it again to continue, or to add episodes or a teacher."""
+    # Teachers on a CPU share its cores with the decoding, which threads that spin while they wait would starve.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     with plain_errors():
         from evoscene_pipeline.mapping import Choices
         from evoscene_pipeline.request import Request

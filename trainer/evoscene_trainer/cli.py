@@ -1,5 +1,6 @@
 """`evoscene-train`. Under torchrun: `torchrun --nproc-per-node 8 -m evoscene_trainer ...`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -27,6 +28,8 @@ def main(
     ] = None,
 ) -> None:
     """Train EvoScene-VLA from stored teacher features. Run the same command again to continue."""
+    # Read when torch is imported. Threads that spin while they wait make small steps crawl on a busy machine.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     from evoscene_trainer import overrides
     from evoscene_trainer.run import RunFolder
 
