@@ -10,11 +10,11 @@ from safetensors.torch import load_file
 
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_trainer import sealed
-from evoscene_trainer.assembly import load_policy
 from evoscene_trainer.policy.agent import Policy
+from evoscene_trainer.policy.engine import Engine
 from evoscene_trainer.run import RunFolder
 from evoscene_trainer.serving.card import model_card
-from evoscene_trainer.serving.loading import halve, open_policy
+from evoscene_trainer.serving.loading import open_policy, prepare_engine, read_run
 from tests.serving.helpers import observation, policy_command
 from tests.support.commands import contents, flip_bit
 from tests.support.hub import Repo, fake_hub
@@ -26,6 +26,12 @@ FILES = {"README.md", "config.json", "model.safetensors", "statistics.json", "to
 
 def two_chunks(policy):
     return np.stack([policy.act(*observation(seed)) for seed in (0, 1)])
+
+
+def as_trained(run):
+    """With nothing merged or joined."""
+    model, record, tokenizer, _ = read_run(run)
+    return Policy(Engine(model.policy), record.policy, tokenizer)
 
 
 def test_an_export_holds_the_policy_and_nothing_of_training(exported, trained):
@@ -53,7 +59,8 @@ def test_an_export_names_no_path_user_or_episode(exported, root):
 def test_an_export_acts_as_its_run_does(policy, trained):
     actions = two_chunks(policy)
     assert (actions.shape, actions.dtype) == ((2, 4, 14), np.float32)
-    assert np.array_equal(actions, two_chunks(load_policy(RunFolder(trained))))
+    assert np.array_equal(actions, two_chunks(open_policy(trained, "cpu")))
+    assert actions == pytest.approx(two_chunks(as_trained(trained)), abs=1e-5)
 
 
 def test_lora_is_merged(root, truth, tmp_path):
@@ -66,8 +73,9 @@ def test_lora_is_merged(root, truth, tmp_path):
     base, a, b = (saved[f"policy.{name}.{part}weight"] for part in ("", "lora_A.default.", "lora_B.default."))
     assert (b @ a).abs().max() > 1e-4
     torch.testing.assert_close(weights[f"{name}.weight"], base + 32 / 4 * b @ a)
-    merged, adapted = (two_chunks(open_policy(tmp_path / folder, "cpu")) for folder in ("policy", "run"))
-    assert merged == pytest.approx(adapted, abs=1e-3)
+    adapted = two_chunks(as_trained(tmp_path / "run"))
+    for folder in ("policy", "run"):
+        assert two_chunks(open_policy(tmp_path / folder, "cpu")) == pytest.approx(adapted, abs=1e-3)
     assert str(tmp_path) not in (tmp_path / "policy/README.md").read_text()
 
 
@@ -92,14 +100,14 @@ def test_serving_and_training_make_the_same_of_a_camera_frame(tmp_path):
     with begun([tmp_path / "store"], tmp_path / "run") as (session, batches):
         network, batch = session.learner.model.policy, next(batches).batch
         trained_on = network.observe(batch.images, batch.words, batch.present)
-    served = Policy(network, session.record.policy, session.tokenizer).infer(frames, state, text).prefix
+    served = Policy(Engine(network), session.record.policy, session.tokenizer).infer(frames, state, text).prefix
     torch.testing.assert_close(served.hidden[0], trained_on.hidden[0], atol=1e-4, rtol=0)
 
 
-def test_half_precision_stays_close(policy):
+def test_half_precision_stays_close(policy, exported):
     exact = two_chunks(policy)
-    halve(policy.network)
-    rounded = two_chunks(Policy(policy.network, policy.spec, policy.tokenizer, half_precision=True))
+    engine = prepare_engine(open_policy(exported, "cpu").engine.network, half_precision=True, compile=False)
+    rounded = two_chunks(Policy(engine, policy.spec, policy.tokenizer))
     assert 0 < np.abs(rounded - exact).max() < 0.05
 
 

@@ -164,7 +164,7 @@ def test_an_empty_key_does_not_leave_the_server_open(policy):
 
 
 def test_actions_that_are_not_finite_are_never_sent(policy):
-    policy.network.expert.action_out_proj.bias[3] = np.inf
+    policy.engine.network.expert.action_out_proj.bias[3] = np.inf
     with pytest.raises(EvoSceneError, match="not finite"):
         Conversation(policy, None).answer(changed())
     with pytest.raises(EvoSceneError, match="not finite"):  # In the warm-up, so it never listens.

@@ -68,13 +68,14 @@ def test_masks_and_positions(load):
 def test_stages_velocity_and_sampled_actions(load):
     policy, views = load().policy, BATCH.present.views
     close(policy.vision(BATCH.images[views]), STAGES["image_tokens"][views], 5e-5)
-    close(policy.expert.embed_time(BATCH.time)[:, 0], STAGES["time_embedding"], 1e-3)
+    [clock] = policy.expert.clocks(BATCH.time, passes=1)
+    close(clock.embedding[:, 0], STAGES["time_embedding"], 1e-3)
     prefix = policy.observe(BATCH.images, BATCH.words, BATCH.present)
     close(prefix.hidden * BATCH.present.of_prefix(policy.shape)[..., None], STAGES["prefix_hidden"], 5e-5)
     _, context = policy.correct(prefix, NO_PRIOR, BATCH.fresh)
     time = BATCH.time[:, None, None]
     noisy = Flow(time * BATCH.noise.actions + (1 - time) * BATCH.actions, BATCH.noise.scene)
-    close(policy.expert(context, BATCH.state, noisy, BATCH.time).actions, OUTPUTS["velocity"], 1e-3)
+    close(policy.expert(context, BATCH.state, noisy, clock).actions, OUTPUTS["velocity"], 1e-3)
     sampled = policy.sample(context, BATCH.state, BATCH.noise, used=torch.ones(75, dtype=torch.bool))
     close(sampled.actions, OUTPUTS["sampled_actions"], 1e-3)
 

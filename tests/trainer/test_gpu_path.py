@@ -1,7 +1,7 @@
 """What a CPU can show about the path that GPUs take."""
 
 import weakref
-from functools import partial
+from collections import Counter
 
 import pytest
 import torch
@@ -21,11 +21,17 @@ from tests.trainer.helpers import LOSSES, begun, run, tiny
 class Operations(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.seen = set()
+        self.seen = Counter()
 
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-        self.seen.add(operation)
+        self.seen[operation] += 1
         return operation(*arguments, **(options or {}))
+
+
+def waits_for_the_device(operation):
+    # Indexing is tagged for the sake of boolean masks; ours is by integers.
+    tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    return bool(tags & set(operation.tags)) and operation != torch.ops.aten.index.Tensor
 
 
 def test_neither_the_step_nor_the_sampler_reads_a_value_back_and_all_attention_is_fused(mixed, tmp_path):
@@ -34,9 +40,7 @@ def test_neither_the_step_nor_the_sampler_reads_a_value_back_and_all_attention_i
         with Operations() as operations, sdpa_kernel(SDPBackend.FLASH_ATTENTION):
             session.learner.step(iter([micro]), 1e-3)
             session.learner.model.replay(micro.batch, torch.zeros(4, 4, 64))
-    syncs = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-    # Indexing is tagged for the sake of boolean masks; ours is by integers.
-    assert {op for op in operations.seen if syncs & set(op.tags)} <= {torch.ops.aten.index.Tensor}
+    assert not list(filter(waits_for_the_device, operations.seen))
     assert torch.ops.aten._fused_adamw_.default in operations.seen
 
 
@@ -45,12 +49,12 @@ def test_blocks_compile_whole_and_later_steps_reuse_their_graphs(store, tmp_path
     with begun([store], tmp_path / "run") as (session, batches):
         model, batch = session.learner.model, next(batches).batch
         expected = model(batch, torch.zeros(4, 4, 64)).errors
-        backend = lambda graph, _: (graphs.append(graph), graph.forward)[1]  # noqa: E731
-        speed_up(model, recompute=True, compiler=partial(torch.compile, backend=backend, fullgraph=True, dynamic=False))
-        assert_close(model(batch, torch.zeros(4, 4, 64)).errors, expected)
-        compiled = len(graphs)
-        for _ in range(3):
-            session.learner.step(batches, 1e-3)
+        speed_up(model, recompute=True, compile=True)
+        with torch.compiler.set_stance(force_backend=lambda graph, _: (graphs.append(graph), graph.forward)[1]):
+            assert_close(model(batch, torch.zeros(4, 4, 64)).errors, expected)
+            compiled = len(graphs)
+            for _ in range(3):
+                session.learner.step(batches, 1e-3)
     torch.compiler.reset()
     assert 7 <= compiled == len(graphs) <= 10
 
@@ -121,7 +125,7 @@ def test_estimated_gpu_memory(preset, gpus, limit):
     model, config = full_size(preset)
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     frozen = sum(weight.numel() for weight in model.parameters() if not weight.requires_grad)
-    speed_up(model, config.runtime.recompute, compiler=None)
+    speed_up(model, config.runtime.recompute, compile=False)
     lanes = config.batch.micro_lanes
     with FakeTensorMode(allow_non_fake_inputs=True):
         for module in model.modules():

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_trainer.assembly import load_policy
-from evoscene_trainer.run import RunFolder
+from evoscene_trainer.serving.loading import open_policy, read_run
 from tests.support.stores import VIEWS, FakeEpisode, card, random_episode, write_store
 from tests.trainer.helpers import KEY_FRAMES, LOSSES, run
 
@@ -31,7 +30,7 @@ def test_a_tiny_model_overfits_and_sampling_returns_the_actions_in_the_robots_un
     for key in LOSSES:
         assert np.mean([line[key] for line in lines[-20:]]) < 0.7 * np.mean([line[key] for line in lines[:20]]), key
 
-    policy = load_policy(RunFolder(tmp_path / "run"))
+    policy = open_policy(tmp_path / "run", "cpu")
     for start in range(4):
         policy.reset()
         for t in (start, start + 4):
@@ -66,7 +65,7 @@ def test_the_carried_prior_remembers_what_no_camera_shows(tmp_path, seed=0):
     """With four chunks a step, half of the chains are also cut between steps."""
     write_store(tmp_path / "store", [memory_episode(goal) for goal in range(4)], key_frames=(1, 2))
     run([tmp_path / "store"], tmp_path / "run", 1000, SAMPLED | REMEMBERING | {"seed": seed})
-    policy = load_policy(RunFolder(tmp_path / "run"))
+    policy = open_policy(tmp_path / "run", "cpu")
     carried, reset = success(policy, forget=False), success(policy, forget=True)
     print(f"seed {seed}: carried {carried:.0%}, reset {reset:.0%}")
     assert carried >= 0.9
@@ -89,7 +88,7 @@ def test_tiny_trains_from_awkward_stores(tmp_path, episode, options):
     write_store(tmp_path / "store", [recorded], **{"key_frames": KEY_FRAMES} | options)
     lines = run([tmp_path / "store"], tmp_path / "run", 2)
     assert all(any(line[key] for line in lines) for key in LOSSES)
-    policy = load_policy(RunFolder(tmp_path / "run"))
+    policy = open_policy(tmp_path / "run", "cpu")
     images = dict(zip(policy.spec.views, recorded.images[0], strict=True))
     actions = policy.act(images, recorded.state[0], recorded.instruction)
     assert actions.shape == (policy.spec.architecture.horizon, recorded.action.shape[1])
@@ -98,7 +97,7 @@ def test_tiny_trains_from_awkward_stores(tmp_path, episode, options):
 
 def test_a_policy_returns_one_spacing_and_refuses_what_it_was_not_trained_on(mixed, tmp_path):
     run(mixed, tmp_path / "run", 1, {"model.spacing": 4})
-    policy, image, state = load_policy(RunFolder(tmp_path / "run")), np.zeros((48, 64, 3), np.uint8), np.zeros(14)
+    policy, image, state = open_policy(tmp_path / "run", "cpu"), np.zeros((48, 64, 3), np.uint8), np.zeros(14)
     assert policy.act({"right_wrist": image, "head": image}, state, "go").shape == (4, 14)
     for images, bad_state, message in [
         ({"head": image}, state, "Send those of training"),
@@ -108,5 +107,5 @@ def test_a_policy_returns_one_spacing_and_refuses_what_it_was_not_trained_on(mix
     ]:
         with pytest.raises(EvoSceneError, match=message):
             policy.act(images, bad_state, "go")
-    with pytest.raises(EvoSceneError, match="holds no checkpoint"):
-        load_policy(RunFolder(tmp_path / "absent"))
+    with pytest.raises(EvoSceneError, match="is not a run"):
+        read_run(tmp_path / "absent")

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.testing import assert_close
 
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_trainer.assembly import load_policy, named_weights
+from evoscene_trainer.assembly import load_trained, named_weights
 from evoscene_trainer.policy.architecture import Backbone
 from evoscene_trainer.policy.prompt import byte_tokenizer, encode_prompts, parse_tokenizer
 from evoscene_trainer.pretrained import backbone_of, match
@@ -160,7 +160,7 @@ def test_lora_trains_adapters_and_expert_and_resumes_without_the_base_weights(st
     assert len(adapters) == 3 * 7 + 4 * 5
     assert all(adapter.any() for adapter in adapters)
     assert not torch.equal(saved["policy.expert.state_proj.weight"], base["model.state_proj.weight"])
-    restored = load_policy(RunFolder(tmp_path / "run")).network.layers[1].mlp.up_proj.lora_B["default"].weight
+    restored = load_trained(RunFolder(tmp_path / "run")).model.policy.layers[1].mlp.up_proj.lora_B["default"].weight
     assert torch.equal(restored, saved["policy.layers.1.mlp.up_proj.lora_B.default.weight"])
 
 

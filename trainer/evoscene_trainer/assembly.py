@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -14,9 +13,7 @@ from torch import Tensor, nn
 from evoscene_trainer.checkpoint import Rows, open_checkpoint, read_rows
 from evoscene_trainer.config import Config
 from evoscene_trainer.objective.objective import Objective, recomputed
-from evoscene_trainer.policy.agent import Policy
-from evoscene_trainer.policy.layers import Layer
-from evoscene_trainer.policy.vision import VisionBlock
+from evoscene_trainer.policy.compiling import compiled, wrap_blocks
 from evoscene_trainer.pretrained import Match, Pretrained, match
 from evoscene_trainer.ranks import Ranks
 from evoscene_trainer.run import RunFolder, RunRecord
@@ -39,9 +36,7 @@ def outline(record: RunRecord) -> Objective:
 def build(record: RunRecord, ranks: Ranks) -> Objective:
     """Ready to train, apart from the values of its weights."""
     model, runtime = outline(record), record.config.runtime
-    speed_up(
-        model, runtime.recompute, partial(torch.compile, fullgraph=True, dynamic=False) if runtime.compile else None
-    )
+    speed_up(model, runtime.recompute, runtime.compile)
     if ranks.count > 1:
         _shard(model, ranks, torch.bfloat16 if runtime.precision == "bf16" else torch.float32)
     tables = dict(model.named_buffers())
@@ -51,17 +46,13 @@ def build(record: RunRecord, ranks: Ranks) -> Objective:
     return model
 
 
-def speed_up(model: Objective, recompute: bool, compiler: Callable[[Callable], Callable] | None) -> None:
-    """Block by block, so that one compiled graph serves all equal blocks. FSDP's hooks stay outside."""
-    for block in model.modules():
-        if isinstance(block, Layer | VisionBlock):
-            forward: Callable = compiler(block.forward) if compiler else block.forward
-            block.forward = partial(recomputed, forward) if recompute else forward  # type: ignore[method-assign]
-    if compiler:
-        # One Layer serves the prefix, the prior, the expert and the predictor, each at a few prompt lengths.
-        torch._dynamo.config.recompile_limit = 128
-        model.scene_errors = compiler(model.scene_errors)  # type: ignore[method-assign]
-        model.depth_errors = compiler(model.depth_errors)  # type: ignore[method-assign]
+def speed_up(model: Objective, recompute: bool, compile: bool) -> None:
+    if compile:
+        wrap_blocks(model, compiled)
+        model.scene_errors = compiled(model.scene_errors)  # type: ignore[method-assign]
+        model.depth_errors = compiled(model.depth_errors)  # type: ignore[method-assign]
+    if recompute:
+        wrap_blocks(model, lambda forward: partial(recomputed, forward))
 
 
 def named_weights(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -110,11 +101,6 @@ def load_trained(folder: RunFolder, device: torch.device | str = "cpu") -> Train
     model = build(record.replace(config=record.config.replace(runtime=runtime)), ranks)
     read_rows(folder, manifest, local_rows(named_weights(model), ranks))
     return Trained(model.requires_grad_(False), record, folder.read_tokenizer(record), manifest.step)
-
-
-def load_policy(folder: RunFolder, device: torch.device | str = "cpu") -> Policy:
-    model, record, tokenizer, _ = load_trained(folder, device)
-    return Policy(model.policy, record.policy, tokenizer)
 
 
 def _fresh(name: str, shape: torch.Size, seed: int) -> Tensor:

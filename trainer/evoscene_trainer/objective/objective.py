@@ -60,7 +60,8 @@ class Objective(nn.Module):
             batch = batch._replace(time=(batch.time * self.shape.euler_steps).ceil() / self.shape.euler_steps)
         prefix = self.policy.observe(batch.images, batch.words, batch.present)
         predictions, latents = [], []
-        for at, observed in self._unroll(prefix, lanes=len(carried)):
+        clocks = self.policy.expert.clocks(batch.time, passes=len(batch.time) // len(carried))
+        for (at, observed), clock in zip(self._unroll(prefix, lanes=len(carried)), clocks, strict=True):
             state, actions, time = batch.state[at], batch.actions[at], batch.time[at]
             scene, context = self.policy.correct(observed, carried, batch.fresh[at])
             future = self.predictor(state, scene, actions) if self.shape.slots else batch.noise.scene[at]
@@ -68,7 +69,7 @@ class Objective(nn.Module):
                 torch.lerp(actions, batch.noise.actions[at], time[:, None, None]),
                 torch.lerp(future.detach(), batch.noise.scene[at], time[:, None, None, None]),
             )
-            predicted = self.policy.expert(context, state, noisy, time)
+            predicted = self.policy.expert(context, state, noisy, clock)
             if self.shape.recurrent:
                 # Straight-through. The value is the expert's, as it will be on the robot. The gradient goes to the
                 # predictor, which thereby learns to keep what later chunks need.

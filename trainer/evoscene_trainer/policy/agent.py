@@ -11,9 +11,10 @@ from tokenizers import Tokenizer
 
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.images import resize_image
+from evoscene_trainer.policy.engine import Engine, Inputs
 from evoscene_trainer.policy.expert import Flow
 from evoscene_trainer.policy.masks import Presence
-from evoscene_trainer.policy.network import PolicyNetwork, Prefix, Scene
+from evoscene_trainer.policy.network import Prefix, Scene
 from evoscene_trainer.policy.prompt import encode_prompts
 from evoscene_trainer.policy.spec import PolicySpec
 
@@ -34,23 +35,16 @@ def scene_mismatch(prior: Scene, scene: Scene) -> float:
 
 
 class Policy:
-    """One robot's episode at a time. Several policies can share one network."""
+    """One robot's episode at a time."""
 
-    def __init__(
-        self,
-        network: PolicyNetwork,
-        spec: PolicySpec,
-        tokenizer: Tokenizer,
-        seed: int = 0,
-        half_precision: bool = False,
-    ) -> None:
-        self.network, self.spec, self.tokenizer, self._half_precision = network, spec, tokenizer, half_precision
+    def __init__(self, engine: Engine, spec: PolicySpec, tokenizer: Tokenizer, seed: int = 0) -> None:
+        self.engine, self.spec, self.tokenizer = engine, spec, tokenizer
         self._generator = torch.Generator().manual_seed(seed)
         self._prior: Scene | None = None
 
     def twin(self, seed: int = 0) -> "Policy":
         """For another robot: the same network, with a prior and noise of its own."""
-        return Policy(self.network, self.spec, self.tokenizer, seed, self._half_precision)
+        return Policy(self.engine, self.spec, self.tokenizer, seed)
 
     def reset(self, seed: int | None = None) -> None:
         """Call before each episode. A seed makes the episode's noise repeatable."""
@@ -64,10 +58,9 @@ class Policy:
         """Execute all the actions before the next call: the prior that is kept describes the moment after the last."""
         return self.infer(images, state, instruction).actions
 
-    @torch.no_grad()
     def infer(self, images: Images, state: Float[np.ndarray, " state"], instruction: str) -> Chunk:
         """`act`, with what the policy made of the scene."""
-        spec, network, shape, prior = self.spec, self.network, self.network.shape, self._prior
+        spec, shape, device, prior = self.spec, self.spec.architecture, self.engine.device, self._prior
         state = self._state(state)
         arrays = (
             self._pixels(images),
@@ -77,21 +70,18 @@ class Policy:
             spec.action.used(shape.backbone.action_width),
             np.array([prior is None]),
         )
-        device = network.norm.weight.device
         pixels, has_view, words, has_word, packed, used, fresh = (torch.tensor(a, device=device) for a in arrays)
         noise = Flow(*(torch.randn(1, *size, generator=self._generator).to(device) for size in shape.flow_sizes))
         carried = torch.zeros_like(noise.scene[:, 0]) if prior is None else prior
-        with torch.autocast(device.type, torch.bfloat16, self._half_precision):
-            prefix = network.observe(pixels.movedim(-1, 2), words, Presence(has_view, has_word))
-            scene, context = network.correct(prefix, carried, fresh)
-            clean = network.sample(context, packed, noise, used)
+        inputs = Inputs(pixels, words, Presence(has_view, has_word), packed, used, fresh, carried, noise)
+        prefix, scene, clean = self.engine(inputs)
         actions = spec.unpack_actions(clean.actions[0].cpu().numpy(), state)[: shape.spacing]
         if not (np.isfinite(actions).all() and clean.scene.isfinite().all()):
             self._prior = None
             raise EvoSceneError(
                 "The policy's output is not finite, so no action is given. Stop, and check its weights."
             )
-        self._prior = network.next_prior(clean.scene) if shape.recurrent else None
+        self._prior = self.engine.network.next_prior(clean.scene) if shape.recurrent else None
         return Chunk(actions, None if prior is None else scene_mismatch(prior, scene), prefix, scene, self._prior)
 
     def _state(self, given: object) -> Float[np.ndarray, " state"]:

@@ -1,5 +1,6 @@
 """The transformer layer that the language model, the action expert and the Scene Predictor are all made of."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,8 +12,10 @@ from evoscene_trainer.policy.architecture import Backbone
 
 EPSILON = 1e-6
 ROPE_THETA = 10_000.0  # LingBot-VLA was trained with this, and not with the 1e6 of Qwen's config.
+BIAS_ALIGNMENT = 16  # Of a mask's rows. PyTorch's fused CUDA attention copies any other mask in every layer.
 
 KeysValues = tuple[Float[Tensor, "batch kv_head token head_size"], Float[Tensor, "batch kv_head token head_size"]]
+Modulation = Float[Tensor, "batch 2 width"]  # The scale and the shift that the flow's time gives a norm.
 
 
 class Pattern(NamedTuple):
@@ -28,8 +31,10 @@ def attention_pattern(
 ) -> Pattern:
     channels = torch.arange(0, sizes.head_size, 2, device=positions.device)
     angles = positions[:, None, :, None, None] * ROPE_THETA ** (-channels / sizes.head_size)
-    bias = torch.zeros_like(sees, dtype=dtype).masked_fill(~sees, -torch.inf)
-    return Pattern(angles.cos(), angles.sin(), bias.repeat_interleave(sizes.heads // sizes.kv_heads, dim=1)[:, None])
+    keys = sees.shape[-1]
+    padded = F.pad(sees, (0, -keys % BIAS_ALIGNMENT)).repeat_interleave(sizes.heads // sizes.kv_heads, dim=1)
+    bias = torch.zeros_like(padded, dtype=dtype).masked_fill(~padded, -torch.inf)
+    return Pattern(angles.cos(), angles.sin(), bias[:, None, :, :keys])
 
 
 def rotate(
@@ -67,16 +72,51 @@ class RMSNorm(nn.Module):
             self.gamma = nn.Linear(width, width)
             self.beta = nn.Linear(width, width)
 
+    def modulation(self, time: Float[Tensor, "batch 1 width"]) -> Modulation:
+        return torch.cat([self.gamma(time), self.beta(time)], dim=1)
+
     def forward(
-        self, x: Float[Tensor, "*shape width"], time: Float[Tensor, "batch 1 width"] | None = None
+        self, x: Float[Tensor, "*shape width"], modulation: Modulation | None = None
     ) -> Float[Tensor, "*shape width"]:
         normed = F.rms_norm(x.float(), x.shape[-1:], self.weight.float(), EPSILON)
-        if time is not None:
-            normed = normed * (1 + self.gamma(time).float()) + self.beta(time)
+        if modulation is not None:
+            scale, shift = modulation.float().chunk(2, dim=1)
+            normed = normed * (1 + scale) + shift
         return normed.to(x.dtype)
 
 
-class SwiGLU(nn.Module):
+class Branching(nn.Module):
+    """Has several linear layers that read the same input."""
+
+    branches: tuple[str, ...]
+    joined_weight: Tensor | None
+    joined_bias: Tensor | None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("joined_weight", None, persistent=False)
+        self.register_buffer("joined_bias", None, persistent=False)
+
+    def branch(self, x: Float[Tensor, "*shape width"]) -> Sequence[Tensor]:
+        layers = [getattr(self, name) for name in self.branches]
+        if self.joined_weight is None:
+            return [layer(x) for layer in layers]
+        return F.linear(x, self.joined_weight, self.joined_bias).split([layer.out_features for layer in layers], -1)
+
+    def join(self) -> None:
+        """For inference: one product then serves all branches, whose weights become views of the joined ones."""
+        for kind in ("weight", "bias"):
+            parts = [getattr(getattr(self, name), kind) for name in self.branches]
+            if parts[0] is not None:
+                joined = torch.cat(parts).detach()
+                setattr(self, f"joined_{kind}", joined)
+                for part, view in zip(parts, joined.split(list(map(len, parts))), strict=True):
+                    part.data = view
+
+
+class SwiGLU(Branching):
+    branches = ("gate_proj", "up_proj")
+
     def __init__(self, width: int, hidden: int, bias: bool = False) -> None:
         super().__init__()
         self.gate_proj = nn.Linear(width, hidden, bias=bias)
@@ -84,10 +124,13 @@ class SwiGLU(nn.Module):
         self.down_proj = nn.Linear(hidden, width, bias=bias)
 
     def forward(self, x: Float[Tensor, "*shape width"]) -> Float[Tensor, "*shape width"]:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        gate, up = self.branch(x)
+        return self.down_proj(F.silu(gate) * up)
 
 
-class GroupedAttention(nn.Module):
+class GroupedAttention(Branching):
+    branches = ("q_proj", "k_proj", "v_proj")
+
     def __init__(self, width: int, sizes: Backbone) -> None:
         super().__init__()
         self.kv_heads, self.head_size = sizes.kv_heads, sizes.head_size
@@ -101,10 +144,7 @@ class GroupedAttention(nn.Module):
     ) -> tuple[Float[Tensor, "batch token width"], KeysValues]:
         # The query heads that share a key head become extra query rows. Every fused kernel takes that form together
         # with a mask, and keys and values are never copied per head.
-        q, k, v = (
-            projection(x).unflatten(-1, (self.kv_heads, -1, self.head_size)).transpose(1, 2)
-            for projection in (self.q_proj, self.k_proj, self.v_proj)
-        )
+        q, k, v = (part.unflatten(-1, (self.kv_heads, -1, self.head_size)).transpose(1, 2) for part in self.branch(x))
         q, k, v = (part.flatten(2, 3) for part in (rotate(q, *pattern[:2]), rotate(k, *pattern[:2]), v))
         keys, values = (k, v) if past is None else (torch.cat([past[0], k], dim=2), torch.cat([past[1], v], dim=2))
         mixed = F.scaled_dot_product_attention(q, keys, values, pattern.bias)
@@ -121,13 +161,17 @@ class Layer(nn.Module):
         self.post_attention_layernorm = RMSNorm(width, timed)
         self.mlp = SwiGLU(width, mlp)
 
+    def modulation(self, time: Float[Tensor, "batch 1 width"]) -> Float[Tensor, "batch norm 2 width"]:
+        return torch.stack([self.input_layernorm.modulation(time), self.post_attention_layernorm.modulation(time)], 1)
+
     def forward(
         self,
         x: Float[Tensor, "batch token width"],
         pattern: Pattern,
         past: KeysValues | None = None,
-        time: Float[Tensor, "batch 1 width"] | None = None,
+        modulation: Float[Tensor, "batch norm 2 width"] | None = None,
     ) -> tuple[Float[Tensor, "batch token width"], KeysValues]:
-        attended, own = self.self_attn(self.input_layernorm(x, time), pattern, past)
+        first, second = (None, None) if modulation is None else modulation.unbind(1)
+        attended, own = self.self_attn(self.input_layernorm(x, first), pattern, past)
         x = x + attended
-        return x + self.mlp(self.post_attention_layernorm(x, time)), own
+        return x + self.mlp(self.post_attention_layernorm(x, second)), own

@@ -109,9 +109,9 @@ class PolicyNetwork(nn.Module):
         """Euler steps from noise at time 1 to clean actions and scenes at time 0."""
         steps = self.shape.euler_steps
         actions, scene = noise
-        for remaining in range(steps, 0, -1):
-            time = state.new_full((len(state),), remaining / steps)
-            velocity, clean_scene = self.expert(context, state, Flow(actions, scene), time)
+        times = torch.arange(steps, 0, -1, device=state.device) / steps
+        for remaining, clock in zip(range(steps, 0, -1), self.expert.clocks(times, steps), strict=True):
+            velocity, clean_scene = self.expert(context, state, Flow(actions, scene), clock)
             # No loss trains the velocity of padding dimensions. They follow the path that they have in training.
             actions = actions - torch.where(used, velocity, noise.actions) / steps
             scene = scene - (scene - clean_scene) / remaining

@@ -17,6 +17,7 @@ app = typer.Typer(
 
 Where = Annotated[str, typer.Argument(metavar="POLICY", help="An exported folder, a Hub id, or a run.")]
 Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. Default: the GPU, if there is one.")]
+Compile = Annotated[bool, typer.Option(help="On a GPU: a slower start, and faster chunks.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**32, metavar="N", help="Decides the sampler's noise.")]
 
 
@@ -45,6 +46,7 @@ def serve(
     max_message: Annotated[int, typer.Option(min=1, metavar="MB", help="The largest request.")] = 64,
     instruction: Annotated[str | None, typer.Option(help="For requests that bring none.")] = None,
     device: Device = None,
+    compile: Compile = True,
     seed: Seed = 0,
 ) -> None:
     """Serve a policy to the websocket clients of EvoScene, LingBot-VLA and openpi."""
@@ -52,7 +54,7 @@ def serve(
     from evoscene_trainer.serving.server import Server
 
     with plain_errors():
-        Server(open_policy(policy, device), api_key, max_message * 10**6, instruction, seed).run(host, port)
+        Server(open_policy(policy, device, compile), api_key, max_message * 10**6, instruction, seed).run(host, port)
 
 
 @app.command(no_args_is_help=True)
@@ -63,10 +65,15 @@ def evaluate(
     episodes: Annotated[int | None, typer.Option(min=1, metavar="N", help="At most this many. Default: all.")] = None,
     trained_too: Annotated[bool, typer.Option("--trained-too", help="Also replay training episodes.")] = False,
     device: Device = None,
+    compile: Compile = True,
     seed: Seed = 0,
 ) -> None:
     """Replay held-out episodes with the prior carried. Given a run, also judge its predictions of features."""
     from evoscene_trainer.serving.evaluate import evaluate_policy
 
     with plain_errors():
-        print(evaluate_policy(policy, store, out, most=episodes, trained_too=trained_too, device=device, seed=seed))
+        print(
+            evaluate_policy(
+                policy, store, out, most=episodes, trained_too=trained_too, device=device, compile=compile, seed=seed
+            )
+        )

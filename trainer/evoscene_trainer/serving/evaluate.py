@@ -20,13 +20,21 @@ REPORT, SUMMARY_PLOT, EPISODE_PLOT = "report.json", "summary.png", "episode.png"
 
 
 def evaluate_policy(
-    where: str, location: str, out: Path, *, most: int | None, trained_too: bool, device: str | None, seed: int
+    where: str,
+    location: str,
+    out: Path,
+    *,
+    most: int | None,
+    trained_too: bool,
+    device: str | None,
+    compile: bool,
+    seed: int,
 ) -> str:
     """Writes the report and its plots, and returns the summary."""
     out, store = out.expanduser(), open_store(location)
     if out.is_file() or (out.exists() and {p.name for p in out.iterdir()} - {REPORT, SUMMARY_PLOT, EPISODE_PLOT}):
         raise EvoSceneError(f"{out} holds something other than an evaluation. Give another --out.")
-    policy, training, run = open_with_origin(where, device)
+    policy, training, run = open_with_origin(where, device, compile)
     recording, unseen = Recording(store, policy.spec, training.instruction), unseen_episodes(store, training.stores)
     usable = [e for e in (store.episodes if trained_too else unseen) if next(recording.moments(e), None)]
     if not usable:

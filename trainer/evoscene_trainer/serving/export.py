@@ -8,6 +8,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from evoscene_schemas.errors import EvoSceneError
+from evoscene_trainer.assembly import named_weights
 from evoscene_trainer.sealed import PARTIAL, file_checksum, flush, write_sealed
 from evoscene_trainer.serving.card import model_card
 from evoscene_trainer.serving.format import (
@@ -22,7 +23,7 @@ from evoscene_trainer.serving.format import (
     Statistics,
     Training,
 )
-from evoscene_trainer.serving.loading import merged_weights, read_run
+from evoscene_trainer.serving.loading import merge_adapters, read_run
 
 
 def export_run(run: Path, out: Path) -> Exported:
@@ -46,7 +47,9 @@ def export_run(run: Path, out: Path) -> Exported:
 
 def _write(run: Path, folder: Path) -> Exported:
     trained = read_run(run)
-    spec, weights = trained.record.policy, merged_weights(trained.model.policy)
+    spec, network = trained.record.policy, trained.model.policy
+    merge_adapters(network)
+    weights = {name: weight.detach() for name, weight in named_weights(network).items() if ".lora_" not in name}
     try:
         save_file(weights, folder / WEIGHTS, {"format": "pt"})
     except SafetensorError as error:

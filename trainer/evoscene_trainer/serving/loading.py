@@ -8,11 +8,13 @@ from typing import NamedTuple
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import nn
 
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_trainer.assembly import Trained, load_trained, named_weights
+from evoscene_trainer.assembly import Trained, load_trained
 from evoscene_trainer.policy.agent import Policy
+from evoscene_trainer.policy.engine import Engine, GraphEngine
+from evoscene_trainer.policy.layers import Branching
 from evoscene_trainer.policy.network import PolicyNetwork
 from evoscene_trainer.policy.prompt import parse_tokenizer
 from evoscene_trainer.policy.spec import PolicySpec
@@ -40,23 +42,37 @@ class Opened(NamedTuple):
     run: Trained | None  # With the training-only heads, which an export lacks.
 
 
-def open_policy(where: Where, device: str | None = None) -> Policy:
-    """`where` is an exported folder, a run, or OWNER/NAME[@REVISION] on the Hub. It takes the GPU, if any."""
-    return open_with_origin(where, device).policy
+def open_policy(where: Where, device: str | None = None, compile: bool = True) -> Policy:
+    """`where` is an exported folder, a run, or OWNER/NAME[@REVISION] on the Hub.
+
+    It takes the GPU, if there is one. `compile` matters only there.
+    """
+    return open_with_origin(where, device, compile).policy
 
 
-def open_with_origin(where: Where, device: str | None) -> Opened:
+def open_with_origin(where: Where, device: str | None, compile: bool) -> Opened:
     target, folder = _device(device), _locate(where)
     if (folder / RECORD).exists():
         run = read_run(folder, target)
         network, spec, tokenizer, training = run.model.policy, run.record.policy, run.tokenizer, Training.of(run.record)
     else:
-        run, (network, spec, training) = None, _read_export(folder)
+        run, (network, spec, training) = None, _read_export(folder, target)
         tokenizer = parse_tokenizer((folder / TOKENIZER).read_text(encoding="utf-8"))
-    half = training.precision == "bf16" and target.type == "cuda"
-    if half:
-        halve(network)
-    return Opened(Policy(network.to(target), spec, tokenizer, half_precision=half), training, run)
+    engine = prepare_engine(network, _runs_in_half(training, target), compile)
+    return Opened(Policy(engine, spec, tokenizer), training, run)
+
+
+def prepare_engine(network: PolicyNetwork, half_precision: bool, compile: bool) -> Engine:
+    """After this, the network serves only for inference."""
+    merge_adapters(network)
+    if half_precision:
+        _halve(network)
+    for layer in network.modules():
+        if isinstance(layer, Branching):
+            layer.join()
+    if network.norm.weight.is_cuda:
+        return GraphEngine(network, half_precision, compile)
+    return Engine(network, half_precision)
 
 
 def read_run(path: Path, device: torch.device | str = "cpu") -> Trained:
@@ -68,22 +84,25 @@ def read_run(path: Path, device: torch.device | str = "cpu") -> Trained:
     return load_trained(folder, device)
 
 
-def merged_weights(network: PolicyNetwork) -> dict[str, Tensor]:
-    """Those of a plain network. LoRA's adapters are added into their layers, in place."""
+def merge_adapters(network: PolicyNetwork) -> None:
+    """Adds LoRA's adapters into their layers, in place."""
     for layer in network.modules():
         if merge := getattr(layer, "merge", None):
             merge()
-    return {name: weight.detach() for name, weight in named_weights(network).items() if ".lora_" not in name}
 
 
-def halve(network: PolicyNetwork) -> None:
+def _runs_in_half(training: Training, device: torch.device) -> bool:
+    return training.precision == "bf16" and device.type == "cuda"
+
+
+def _halve(network: PolicyNetwork) -> None:
     """Casts once the weights that autocast would cast at every call. Norms and `PreciseLinear` stay in fp32."""
     for layer in network.modules():
         if type(layer) is nn.Linear:
             layer.bfloat16()
 
 
-def _read_export(folder: Path) -> tuple[PolicyNetwork, PolicySpec, Training]:
+def _read_export(folder: Path, device: torch.device) -> tuple[PolicyNetwork, PolicySpec, Training]:
     if not (folder / CONFIG).is_file():
         raise EvoSceneError(f"{folder} is neither a policy nor a run. Give the OUT of `evoscene-policy export`.")
     exported = read_sealed(folder / CONFIG, Exported, REMEDY)
@@ -95,11 +114,15 @@ def _read_export(folder: Path) -> tuple[PolicyNetwork, PolicySpec, Training]:
         spec = PolicySpec.model_validate(exported.policy | dict(statistics))
         with torch.device("meta"):
             network = PolicyNetwork(spec.architecture)
+        if _runs_in_half(exported.training, device):
+            _halve(network)
+        dtypes = {name: weight.dtype for name, weight in network.named_parameters()}
         # Copies, since a mapped file that is replaced under a running server would change the policy.
-        network.load_state_dict({k: v.clone() for k, v in load_file(folder / WEIGHTS).items()}, assign=True)
+        weights = {k: v.to(device, dtypes.get(k), copy=True) for k, v in load_file(folder / WEIGHTS).items()}
+        network.load_state_dict(weights, assign=True)
     except (ValueError, RuntimeError, SafetensorError) as error:
         raise EvoSceneError(f"The files of {folder} do not fit together ({error}). {REMEDY}") from None
-    return network.requires_grad_(False), spec, exported.training
+    return network.requires_grad_(False).to(device), spec, exported.training
 
 
 def _locate(where: Where) -> Path:

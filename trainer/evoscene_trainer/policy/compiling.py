@@ -1,0 +1,23 @@
+"""Block by block, so that one compiled graph serves all equal blocks."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from evoscene_trainer.policy.layers import Layer
+from evoscene_trainer.policy.vision import VisionBlock
+
+GRAPH_LIMIT = 128  # One Layer serves the prefix, the prior, the expert and the predictor, each at a few prompt lengths.
+
+
+def compiled(function: Callable) -> Callable:
+    # The overloads leave out `recompile_limit`.
+    return torch.compile(function, fullgraph=True, dynamic=False, recompile_limit=GRAPH_LIMIT)  # type: ignore[call-overload]
+
+
+def wrap_blocks(model: nn.Module, wrapper: Callable[[Callable], Callable]) -> None:
+    """A block's hooks, such as FSDP's, stay outside the wrapper."""
+    for block in model.modules():
+        if isinstance(block, Layer | VisionBlock):
+            block.forward = wrapper(block.forward)  # type: ignore[method-assign]
