@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 TOOLS := .venv/tools-installed
 
-.PHONY: install demo test test-slow lint closed-loop bench
+.PHONY: install demo test test-slow lint closed-loop bench bench-gpu
 
 install: $(INSTALLED)
 
@@ -38,4 +38,7 @@ closed-loop: $(INSTALLED)
 	$(BIN)/python -m evoscene_demo.closed_loop --seeds "$(SEEDS)" --tasks "$(TASKS)" --variants "$(VARIANTS)"
 
 bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks --upstream "$(UPSTREAM)"
+	$(BIN)/python -m benchmarks cpu --upstream "$(UPSTREAM)"
+
+bench-gpu: $(INSTALLED)
+	$(BIN)/python -m benchmarks gpu --upstream "$(UPSTREAM)"

@@ -1,35 +1,55 @@
-"""`make bench [UPSTREAM=folder]`: each stage beside its rival, on a CPU."""
+"""Each stage beside its rival. `tiny` takes the GPU set through small networks on a CPU, to show that it runs."""
 
 import argparse
 import json
+import os
+import sys
 import tempfile
+import time
 from pathlib import Path
 
-from benchmarks import building, reading, teachers
+import torch
+
+from benchmarks.parts import CPU, GPU, SETS, run_part
+from benchmarks.rig import Rig
 from evoscene_pipeline.summary import table
 
-RESULTS = Path(__file__).parent / "results" / "cpu.json"
+RESULTS = Path(__file__).parent / "results"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--upstream", default="", help="See benchmarks/upstream.py.")
-    parser.add_argument("--only", choices=["teachers", "reading", "building"])
+    parser.add_argument("set", choices=SETS)
+    parser.add_argument("--upstream", default="", help="The rivals' code, at full size. See docs/performance.md.")
+    parser.add_argument("--only", choices=sorted(CPU | GPU), action="append", help="One part of the set.")
+    parser.add_argument("--compiler", default="inductor", help="A backend of torch.compile.")
+    parser.add_argument("--out", type=Path, help="Default: benchmarks/results/SET.json.")
     options = parser.parse_args()
-    upstream = Path(options.upstream).resolve() if options.upstream else None
-    parts = {"teachers": lambda at: teachers.rows(at, upstream), "reading": reading.rows, "building": building.rows}
-    rows = []
-    for name in [options.only] if options.only else parts:
-        with tempfile.TemporaryDirectory() as scratch:
-            rows += parts[name](Path(scratch))
+    parts, out = SETS[options.set], options.out or RESULTS / f"{options.set}.json"
+    if not set(options.only or ()) <= parts.keys():
+        parser.error(f"The parts of this set are {', '.join(parts)}.")
+    if options.set == "gpu" and not torch.cuda.is_available():
+        parser.error("PyTorch finds no GPU. The set `tiny` runs the same code on a CPU.")
+    if options.upstream and not Path(options.upstream).is_dir():
+        parser.error(f"There is no folder {options.upstream}.")
 
-    def cells(row):
-        numbers = ("not measured" if value is None else f"{value:.3g}" for value in (row.ours, row.baseline, row.ratio))
-        return row.name, *numbers, row.unit, row.note
-
-    print("\n".join(table([("name", "ours", "baseline", "ratio", "unit", ""), *map(cells, rows)])))
-    RESULTS.parent.mkdir(exist_ok=True)
-    RESULTS.write_text(json.dumps([row._asdict() for row in rows], indent=2))
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # As the commands do.
+    out.parent.mkdir(parents=True, exist_ok=True)
+    rows, failed = [], []
+    with tempfile.TemporaryDirectory() as scratch:
+        upstream = Path(options.upstream).resolve() if options.upstream else None
+        device, size = "cuda" if options.set == "gpu" else "cpu", "tiny" if options.set == "tiny" else "full"
+        rig = Rig(Path(scratch), upstream, torch.device(device), size)
+        for name in options.only or parts:
+            started = time.perf_counter()
+            found, finished = run_part(parts[name], rig, options.compiler)
+            rows += found
+            failed += [row.name for row in found if not row.passes] + ([] if finished else [name])
+            out.write_text(json.dumps([row._asdict() for row in rows], indent=2))
+            print(f"{name} took {time.perf_counter() - started:.0f} s", file=sys.stderr)
+    print("\n".join(table([("name", "ours", "baseline", "ratio", "unit", ""), *(row.cells() for row in rows)])))
+    if failed:
+        sys.exit(f"Failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

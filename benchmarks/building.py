@@ -3,11 +3,9 @@
 import itertools
 import subprocess
 
-import numpy as np
-
 import evoscene_teachers
+from benchmarks.rig import panning, real_frame
 from benchmarks.rows import Row, alternate
-from benchmarks.teachers import real_frame
 from evoscene_pipeline.teacher_stage import FRAMES_PER_BATCH
 from tests.support import sources
 from tests.support.commands import command
@@ -15,12 +13,12 @@ from tests.support.commands import command
 FRAMES = 100
 
 
-def rows(scratch):
+def rows(rig):
+    scratch = rig.scratch
     frame, teacher, stores = real_frame(), evoscene_teachers.load("dinov2"), itertools.count()
     batch = frame.repeat(FRAMES_PER_BATCH["cpu"], 1, 1, 1, 1)
     for name, length in (("one", 1), ("many", 1 + FRAMES)):
-        images = np.stack([np.roll(frame[0].permute(0, 2, 3, 1), shift, axis=2) for shift in range(length + 1)])
-        take = sources.Take(images, sources.take(length).joints)
+        take = sources.Take(panning(length + 1), sources.take(length).joints)
         sources.robotwin_classic(scratch / name, [take])
 
     def build(name):

@@ -13,7 +13,6 @@ import webdataset as wds
 from PIL import Image
 
 from benchmarks.rows import Row, alternate
-from benchmarks.teachers import real_frame
 from evoscene_schemas.chunks import target_rows
 from evoscene_schemas.images import encode_image
 from evoscene_trainer.data.corpus import Corpus
@@ -23,23 +22,18 @@ from evoscene_trainer.overrides import override, preset
 from evoscene_trainer.planning import plan_run
 from evoscene_trainer.policy.prompt import byte_tokenizer
 from evoscene_trainer.ranks import Ranks
-from tests.support.stores import card, random_episode, write_store
 
 FRAMES, BATCH, ROUNDS = 96, 8, 7
-TEACHERS = (card("pi3", "3d", (16, 16), 2048), card("lingbot-depth", "depth", (16, 16), 1024))
 
 
-def rows(scratch):
-    episode = random_episode(FRAMES, size=224)
-    episode.images[:] = [np.roll(real_frame()[0].permute(0, 2, 3, 1), shift, axis=2) for shift in range(FRAMES)]
-    write_store(scratch / "store", [episode], teachers=TEACHERS)
+def rows(rig):
     config = override(preset("tiny"), {"batch.lanes": BATCH // 2, "batch.unroll": 2})
-    corpus, tokenizer = Corpus([str(scratch / "store")], config), byte_tokenizer()
+    corpus, tokenizer = Corpus([rig.store(FRAMES)], config), byte_tokenizer()
     store = corpus.sources[0].store
     loader = Loader(corpus, plan_run(corpus, config, None, tokenizer).policy, config, Ranks(torch.device("cpu")))
 
-    _write_self_contained(store, scratch / "samples.tar")
-    stock = wds.WebDataset(str(scratch / "samples.tar"), shardshuffle=False).map(_decode).batched(BATCH)
+    _write_self_contained(store, rig.scratch / "samples.tar")
+    stock = wds.WebDataset(str(rig.scratch / "samples.tar"), shardshuffle=False).map(_decode).batched(BATCH)
     first, sample = next(iter(stock)), store.sample(store.episodes[0].name, 1)
     assert torch.equal(first[0][1].permute(0, 3, 1, 2), sample.images)
     assert torch.equal(first[1][1], sample.targets["pi3"].bfloat16())

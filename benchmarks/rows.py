@@ -2,7 +2,10 @@
 
 import statistics
 import time
+from contextlib import suppress
 from typing import NamedTuple
+
+import torch
 
 
 class Row(NamedTuple):
@@ -12,6 +15,7 @@ class Row(NamedTuple):
     ratio: float | None  # Higher is better.
     unit: str
     note: str = ""
+    passes: bool = True  # Only a check can fail. A slow result is a result.
 
     @classmethod
     def of_rates(cls, name, ours, baseline, unit, note=""):
@@ -19,19 +23,46 @@ class Row(NamedTuple):
 
     @classmethod
     def of_costs(cls, name, ours, baseline, unit, note=""):
-        return cls(name, ours, baseline, baseline / ours, unit, note)
+        return cls(name, ours, baseline, baseline / ours if baseline and ours else None, unit, note)
+
+    @classmethod
+    def of_check(cls, name, ours, limit, unit, note=""):
+        return cls.of_costs(name, ours, limit, unit, note)._replace(passes=bool(ours <= limit))
+
+    def cells(self):
+        numbers = ("not measured" if value is None else f"{value:.3g}" for value in self[1:4])
+        return self.name, *numbers, self.unit, self.note if self.passes else f"FAILED {self.note}"
 
 
-def alternate(*sides, rounds, clock=time.perf_counter):
-    """Each side's median seconds. They take turns, so that a busy moment hits all alike."""
+def device_clock():
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def alternate(*sides, rounds, clock=device_clock):
+    """Each side's median seconds, or None for a side that is None. They take turns, so a busy moment hits all alike."""
     seconds = [[] for _ in sides]
     for _ in range(rounds):
         for side, taken in zip(sides, seconds, strict=True):
-            start = clock()
-            side()
-            taken.append(clock() - start)
-    return [statistics.median(taken) for taken in seconds]
+            if side:
+                start = clock()
+                side()
+                taken.append(clock() - start)
+    return [statistics.median(taken) if taken else None for taken in seconds]
+
+
+def fastest(candidates):
+    """The name and the call of the quickest that fits in memory. All do the same work, and are warm afterwards."""
+    seconds = {}
+    for name, call in candidates.items():
+        with suppress(torch.OutOfMemoryError):
+            call()
+            [seconds[name]] = alternate(call, rounds=1)
+    best = min(seconds, key=seconds.get)
+    return best, candidates[best]
 
 
 def relative_error(ours, theirs):
+    ours, theirs = (torch.as_tensor(values).float().cpu() for values in (ours, theirs))
     return ((ours - theirs).norm() / theirs.norm()).item()

@@ -1,42 +1,78 @@
-"""The full-size teachers with seeded weights: their speed, and the size and error of their stored features."""
+"""Both teachers with seeded weights: their speed and precision, and the size and error of their stored features."""
+
+from functools import partial
 
 import torch
-from safetensors.torch import load_file
 
 import evoscene_teachers
-from benchmarks.rows import Row, alternate, relative_error
-from benchmarks.upstream import upstream_teachers
+from benchmarks.rig import panning, real_frame
+from benchmarks.rows import Row, alternate, fastest, relative_error
+from benchmarks.upstream.teachers import upstream_teachers
 from evoscene_schemas import codec
 from evoscene_schemas.packing import Packing
-from tests.support.teachers import GOLDEN, write_checkpoints
+from evoscene_teachers import Speed
 
 TAR_OVERHEAD = 1024  # A header, and padding at most.
+# How far upstream's own autocast moves its features on these weights, for when upstream is not there to be asked.
+AUTOCAST_ERRORS = {"pi3": 6.0e-3, "lingbot-depth": 6.8e-3}
 
 
-def real_frame():
-    return torch.stack([load_file(GOLDEN / f"inputs.view{view}.safetensors")["image"] for view in range(3)])[None]
+def our_teachers(rig, speed):
+    weights = rig.teacher_weights()
+    teachers = {name: evoscene_teachers.load(name, weights, rig.device, speed=speed) for name in AUTOCAST_ERRORS}
+    return lambda frames: {name: teacher(frames) for name, teacher in teachers.items()}
 
 
-def rows(scratch, upstream):
-    weights, frame, found = write_checkpoints(scratch, "full"), real_frame(), {}
-    teachers = {name: evoscene_teachers.load(name, weights) for name in ("pi3", "lingbot-depth")}
-    sides = {"ours": lambda frames: {name: teacher(frames)[0] for name, teacher in teachers.items()}}
-    if upstream:
-        sides["theirs"] = upstream_teachers(upstream, weights)
-    calls = (lambda name=name: found.update({name: sides[name](frame)}) for name in sides)
-    ours, *theirs = alternate(*calls, rounds=3)
-    difference = max(relative_error(found["ours"][name], found[[*sides][-1]][name]) for name in teachers)
-    assert difference < 1e-3, f"the two sides differ by {difference}"
-    note = f"features differ by {difference:.0e}" if theirs else ""
-    yield Row.of_rates("teachers-cpu", 1 / ours, 1 / theirs[0] if theirs else None, "frames/s", note)
+def agreement(ours, theirs):
+    difference = max(relative_error(ours[name], theirs[name]) for name in ours)
+    return Row.of_check("teachers-agree", difference, 1e-3, "relative error", "with upstream, both in fp32")
 
-    features = found["ours"] | {"real dinov2-small": evoscene_teachers.load("dinov2")(frame)[0]}
+
+def cpu_rows(rig):
+    frame, found = real_frame(), {}
+    sides = {"ours": our_teachers(rig, Speed()), "theirs": rig.upstream and upstream_teachers(rig)}
+    calls = (run and (lambda side=side: found.update({side: sides[side](frame)})) for side, run in sides.items())
+    ours, theirs = alternate(*calls, rounds=3)
+    yield Row.of_rates("teachers-cpu", 1 / ours, theirs and 1 / theirs, "frames/s")
+    if theirs:
+        yield agreement(found["ours"], found["theirs"])
+    yield from size_rows(found["ours"] | {"real dinov2-small": evoscene_teachers.load("dinov2")(frame)})
+
+
+def size_rows(features):
     self_contained = 2 * (4 * features["pi3"].numel() + features["lingbot-depth"].numel())
     for name in ("int8", "int4"):
-        packings = {teacher: Packing(name, *values.shape) for teacher, values in features.items()}
-        size = sum(packings[teacher].member_bytes + TAR_OVERHEAD for teacher in teachers)
-        errors = ", ".join(f"{teacher} {_error(features[teacher], packings[teacher]):.2%}" for teacher in features)
+        packings = {teacher: Packing(name, *values.shape[1:]) for teacher, values in features.items()}
+        size = sum(packings[teacher].member_bytes + TAR_OVERHEAD for teacher in AUTOCAST_ERRORS)
+        errors = ", ".join(f"{teacher} {_error(features[teacher][0], packings[teacher]):.2%}" for teacher in features)
         yield Row.of_costs(f"size-{name}", size / 2**20, self_contained / 2**20, "MiB/sample", f"error: {errors}")
+
+
+def gpu_rows(rig):
+    """Each side takes the same frames from the host, in the batches that suit it best."""
+    batches = rig.by_size((8, 16, 32), (1,))
+    frames = torch.from_numpy(panning(batches[-1])).movedim(-1, 2).contiguous()
+    frames = frames.pin_memory() if rig.device.type == "cuda" else frames
+    few, upstream = frames[: batches[0]], rig.upstream and upstream_teachers(rig)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        exact, their_exact = our_teachers(rig, Speed())(few), upstream and upstream(few)
+    sides, errors = [our_teachers(rig, Speed.best_for(torch.device("cuda")))], AUTOCAST_ERRORS
+    if upstream:
+        yield agreement(exact, their_exact)
+        sides.append(partial(upstream, half=True))
+        errors = {name: relative_error(values, their_exact[name]) for name, values in sides[1](few).items()}
+    for name, values in sides[0](few).items():
+        error = relative_error(values, exact[name])
+        yield Row.of_check(f"error-{name}", error, 2 * errors[name], "relative error", "half precision, compiled")
+
+    def in_batches(run, size):
+        for batch in frames.split(size):
+            run(batch)
+
+    sizes, calls = zip(*(fastest({n: partial(in_batches, run, n) for n in batches}) for run in sides), strict=True)
+    ours, *theirs = (len(frames) / seconds for seconds in alternate(*calls, rounds=rig.by_size(7, 1)))
+    note = f"batches of {' and '.join(map(str, sizes))}"
+    yield Row.of_rates("teachers-gpu", ours, theirs[0] if theirs else None, "frames/s", note)
 
 
 def _error(features, packing):

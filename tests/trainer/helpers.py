@@ -44,12 +44,15 @@ def as_arguments(settings):
     return [part for key, value in settings.items() for part in ("--set", f"{key}={value}")]
 
 
-@contextmanager
 def begun(stores, out, settings=None):
+    return begun_with(tiny(settings), stores, out, CPU)
+
+
+@contextmanager
+def begun_with(config, stores, out, ranks):
     """A new run, just before its first step, and its micro-batches."""
-    config = tiny(settings)
     with ExitStack() as stack:
-        session = start([str(store) for store in stores], RunFolder(out), config, CPU, stack)
+        session = start([str(store) for store in stores], RunFolder(out), config, ranks, stack)
         steps = plan_steps(session.corpus, config, session.tokenizer)
         yield session, stack.enter_context(closing(session.loader.stream(steps, config.data.colour_jitter)))
 

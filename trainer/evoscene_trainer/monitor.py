@@ -47,7 +47,7 @@ class Monitor:
         """Every rank must call this: waiting and memory are those of the worst one."""
         ranks, seconds, chunks = self._ranks, time.perf_counter() - self._since, self._config.batch.chunks
         own = torch.zeros(ranks.count, 2)
-        own[ranks.rank] = torch.tensor([self._waited / seconds, _peak_memory(ranks.device) / 1e9])
+        own[ranks.rank] = torch.tensor([self._waited / seconds, peak_memory(ranks.device) / 1e9])
         waiting, memory = ranks.sum(own.to(ranks.device)).amax(dim=0).tolist()
         return {
             "step": report.step.number,
@@ -122,7 +122,7 @@ def _lines_up_to(folder: RunFolder, step: int) -> Iterator[str]:
             continue
 
 
-def _peak_memory(device: torch.device) -> int:
+def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

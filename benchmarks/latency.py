@@ -1,0 +1,91 @@
+"""One chunk, from three camera frames on the host to actions on the host."""
+
+from functools import partial
+
+import numpy as np
+import torch
+
+from benchmarks.rig import panning
+from benchmarks.rows import Row, alternate, fastest, relative_error
+from benchmarks.upstream.policy import UpstreamPolicy
+from evoscene_schemas.images import resize_image
+from evoscene_trainer.assembly import build, initialise
+from evoscene_trainer.data.corpus import Corpus
+from evoscene_trainer.planning import plan_run
+from evoscene_trainer.policy.agent import Policy
+from evoscene_trainer.policy.engine import Engine, Inputs
+from evoscene_trainer.policy.expert import Flow
+from evoscene_trainer.policy.masks import Presence
+from evoscene_trainer.policy.prompt import byte_tokenizer, encode_prompts
+from evoscene_trainer.pretrained import Pretrained
+from evoscene_trainer.ranks import Ranks
+from evoscene_trainer.serving.loading import prepare_engine
+
+TEXT = "stack the bowls"
+HALF_PRECISION_LIMIT = 0.05
+
+
+def rows(rig):
+    network, spec = _seeded_network(rig, {})
+    cameras = {
+        view: resize_image(image, 320, "stretch")[:240] for view, image in zip(spec.views, panning(1)[0], strict=True)
+    }
+    state = np.array(spec.state.centre)
+
+    def two_chunks(policy):
+        """Normalised. The second stands on a carried prior."""
+        return spec.action.pack(np.array([policy.act(cameras, state, TEXT) for _ in range(2)]), 75)
+
+    exact = two_chunks(Policy(Engine(network), spec, byte_tokenizer()))
+    policy = Policy(prepare_engine(network, half_precision=True, compile=True), spec, byte_tokenizer())
+    error = relative_error(two_chunks(policy), exact)
+    yield Row.of_check("error-actions", error, HALF_PRECISION_LIMIT, "relative error", "bf16, compiled and recorded")
+
+    note, theirs = "", None
+    if rig.upstream:
+        upstream = UpstreamPolicy(rig, spec.architecture)
+        yield _agreement(rig, upstream, cameras)
+        upstream.model.bfloat16().eval()
+        upstream.compile()
+
+        @torch.no_grad()
+        def their_chunk(stance):
+            with torch.compiler.set_stance(stance):
+                upstream.model.sample_actions(*upstream.observation(*_observation(cameras), torch.bfloat16)).cpu()
+
+        stances = {"uncompiled": "force_eager", "compiled": "default"}
+        how, theirs = fastest({name: partial(their_chunk, stance) for name, stance in stances.items()})
+        note = f"upstream {how}"
+    ours, theirs = alternate(lambda: policy.act(cameras, state, TEXT), theirs, rounds=rig.by_size(21, 1))
+    yield Row.of_costs("latency-gpu", 1000 * ours, theirs and 1000 * theirs, "ms/chunk", note)
+
+
+def _seeded_network(rig, settings):
+    config, ranks = rig.config("paper", settings | {"runtime.compile": False}), Ranks(rig.device)
+    pretrained = Pretrained(config.init.weights)
+    record = plan_run(Corpus(rig.training_stores(), config), config, pretrained, byte_tokenizer())
+    model = build(record, ranks)
+    initialise(model, pretrained, config.seed, ranks)
+    return model.policy.requires_grad_(False), record.policy
+
+
+def _observation(cameras):
+    images = np.stack([resize_image(image, 224, "stretch") for image in cameras.values()])
+    words, has_word = map(torch.from_numpy, encode_prompts(byte_tokenizer(), [TEXT]))
+    return torch.from_numpy(images).movedim(-1, 1)[None], words, has_word, torch.zeros(1, 75)
+
+
+@torch.no_grad()
+def _agreement(rig, upstream, cameras):
+    """Without the slots, the two are the same function. Upstream's vision attention is bf16 even in fp32."""
+    network, spec = _seeded_network(rig, {"model.slots": 0})
+    seen = _observation(cameras)
+    with rig.device:
+        images, words, has_word, state = (tensor.to(rig.device) for tensor in seen)
+        noise = Flow(*(torch.randn(1, *size) for size in spec.architecture.flow_sizes))
+        has_view, used, fresh = (torch.ones(size, dtype=torch.bool) for size in ((1, 3), 75, 1))
+    present = Presence(has_view, has_word)
+    ours = Engine(network)(Inputs(images.movedim(2, -1), words, present, state, used, fresh, noise.scene[:, 0], noise))
+    theirs = upstream.model.sample_actions(*upstream.observation(*seen, torch.float32), noise=noise.actions.clone())
+    error = relative_error(ours.clean.actions, theirs)
+    return Row.of_check("actions-agree", error, 0.02, "relative error", "with upstream, both in fp32 and with no slots")
