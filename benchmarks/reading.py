@@ -1,5 +1,6 @@
 """The trainer's loader on full-size samples in the page cache, beside stock WebDataset and bare reads."""
 
+import ctypes
 import io
 import os
 import time
@@ -10,6 +11,7 @@ import numpy as np
 import safetensors.torch
 import torch
 import webdataset as wds
+import xxhash
 from PIL import Image
 
 from benchmarks.rows import Row, alternate
@@ -45,25 +47,41 @@ def rows(rig):
                 pass
             time.sleep(0.3)  # So that what it reads ahead is not charged to the other side.
 
-        seconds = alternate(ours, lambda: all(True for _ in stock), rounds=ROUNDS, clock=time.process_time)
-    yield Row.of_costs("loader", *(1000 * taken / FRAMES for taken in seconds), "CPU ms/sample")
+        for name in ("loader-default-malloc", "loader"):
+            seconds = alternate(ours, lambda: all(True for _ in stock), rounds=ROUNDS, clock=time.process_time)
+            yield Row.of_costs(name, *(1000 * taken / FRAMES for taken in seconds), "CPU ms/sample")
+            _keep_freed_memory()
 
-    reads = [("lingbot-depth", row) for row in range(FRAMES)]
-    reads += [("pi3", row) for row in target_rows(np.arange(FRAMES), FRAMES - 1, store.settings.key_frames).flat]
+    ahead = target_rows(np.arange(FRAMES), FRAMES - 1, store.settings.key_frames).tolist()
+    reads = [read for frames in ahead for read in (("pi3", frames), ("lingbot-depth", frames[:1]))]
     buffers = np.zeros((5 * BATCH, store.packings["pi3"].row_bytes), np.uint8)
+    outs = np.split(buffers, np.cumsum([4, 1] * BATCH)[:-1]) * (FRAMES // BATCH)
     tars = {column: os.open(store.urls(column)[0], os.O_RDONLY) for column in store.columns}
-    places = [(tars[c], store.packings[c].member_bytes, int(store.index.members(c).offset[row, 0])) for c, row in reads]
+    places = [
+        (tars[column], out.data[: store.packings[column].member_bytes], store.index.members(column).offset.item(row))
+        for (column, frames), rooms in zip(reads, outs, strict=True)
+        for row, out in zip(frames, rooms, strict=True)
+    ]
 
     def checked():
-        for turn, (column, row) in enumerate(reads):
-            store.read_packed(column, row, buffers[turn % len(buffers)])
+        for (column, frames), out in zip(reads, outs, strict=True):
+            store.read_packed(column, frames, out)
 
-    def bare():
-        for turn, (tar, size, offset) in enumerate(places):
-            os.preadv(tar, [buffers[turn % len(buffers)].data[:size]], offset)
+    def bare(check=len):
+        for tar, out, offset in places:
+            os.preadv(tar, [out], offset)
+            check(out)
 
-    seconds = alternate(checked, bare, rounds=3 * ROUNDS, clock=time.thread_time)
-    yield Row.of_costs("reads", *(1000 * taken / FRAMES for taken in seconds), "CPU ms/sample")
+    sides = checked, bare, lambda: bare(xxhash.xxh3_64_intdigest)
+    ours, unchecked, least = (1000 * s / FRAMES for s in alternate(*sides, rounds=5 * ROUNDS, clock=time.thread_time))
+    yield Row.of_costs("reads", ours, unchecked, "CPU ms/sample", f"with the checksum and nothing else: {least:.3g}")
+
+
+def _keep_freed_memory():
+    """The rival's best setting: otherwise a third of its time goes to page faults on memory that it has just freed."""
+    trim_threshold, most_mappings = -1, -4
+    for option, value in ((trim_threshold, 1 << 30), (most_mappings, 0)):
+        ctypes.CDLL(None).mallopt(option, value)
 
 
 def _write_self_contained(store, path):

@@ -60,4 +60,5 @@ def _decode(encoded: bytes, kind: str, size: int) -> np.ndarray:
     image = Image.open(BytesIO(encoded), formats=[kind])
     if image.size != (size, size):
         raise ValueError(f"an image of {image.size} in a store of {size} px")
+    image.decodermaxblock = 4 * size * size  # In one piece: the default of 64 kB copies the pixels twice more.
     return np.asarray(image)

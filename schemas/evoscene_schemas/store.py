@@ -1,8 +1,11 @@
 """The store's one reader. Every member is checked against the index as it is read."""
 
 import os
-from collections.abc import Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +24,12 @@ from evoscene_schemas.manifest import FRAMES, Episode, Manifest, Shard
 from evoscene_schemas.opening import known_columns, read_manifest
 from evoscene_schemas.rows import phrasings
 from evoscene_schemas.sample import Sample
+
+
+class _Read(NamedTuple):
+    row: int
+    member: int  # Its position in the row's record.
+    out: memoryview
 
 
 def open_store(
@@ -42,6 +51,7 @@ class Store:
         self.cache = cache
         self.folder, self.manifest, self.index = folder, manifest, Index(folder, manifest)
         self.settings, self.robot, self.episodes = manifest.settings, manifest.robot, manifest.episodes
+        self._shard_bounds: list[int] = self.index.shard_bounds.tolist()  # For one row, NumPy is the slower search.
         self.views = manifest.settings.views
         self.packings = {column: manifest.packing(column) for column in manifest.columns}
         self.columns = tuple(manifest.columns if columns is None else map(self._known, columns))
@@ -91,30 +101,33 @@ class Store:
 
     def read_features(self, column: str, rows: Sequence[int]) -> Float[Tensor, "frame view token width"]:
         packed = torch.empty((len(rows), self.packings[column].row_bytes), dtype=torch.uint8)
-        for row, out in zip(rows, packed.numpy(), strict=True):
-            self.read_packed(column, row, out)
+        self.read_packed(column, rows, packed.numpy())
         return codec.decode(packed, self.packings[column])
 
-    def read_images(self, row: int, out: UInt8[np.ndarray, "view size size 3"]) -> None:
+    def read_images(self, row: int, out: Iterable[UInt8[np.ndarray, "size size 3"]]) -> None:
+        """Fills one array for each view."""
+        size = self.settings.image_size
         # No honest image is larger than its pixels and a little more, whatever the index claims.
-        lengths = np.minimum(self.index.members(FRAMES).length[row, 1:], 2 * out[0].nbytes + 4096)
-        encoded = [bytearray(length) for length in lengths.tolist()]
-        self._read(FRAMES, row, {1 + view: memoryview(image) for view, image in enumerate(encoded)})
-        try:
-            for view, image in enumerate(encoded):
-                out[view] = decode_image(bytes(image), self.settings.image_size)
-        except (OSError, ValueError):
-            raise self._damaged(FRAMES, row) from None
+        lengths = self.index.members(FRAMES).length[row, 1:].tolist()
+        encoded = [memoryview(bytearray(min(length, 6 * size**2 + 4096))) for length in lengths]
+        self._read(FRAMES, [_Read(row, 1 + view, image) for view, image in enumerate(encoded)])
+        for pixels, image in zip(out, encoded, strict=True):
+            try:
+                pixels[:] = decode_image(bytes(image), size)
+            except (OSError, ValueError):
+                raise self._damaged(FRAMES, row) from None
 
-    def read_packed(self, column: str, row: int, out: UInt8[np.ndarray, " row_bytes"]) -> None:
-        """Reads one frame's features as stored, straight into `out`, for `codec.decode`."""
-        if not self._has_features(column, row):
-            raise EvoSceneError(
-                f"{self.folder} has no {column} features for {self.index.locate(row)}. They exist at multiples of "
-                f"the stride ({self.settings.stride}) and at an episode's last frame, where a usable chunk needs "
-                "them. Ask for such a frame, or build with --stride 1."
-            )
-        self._read(column, row, {0: out.data[: self.packings[column].member_bytes]})
+    def read_packed(self, column: str, rows: Sequence[int], out: UInt8[np.ndarray, "frame row_bytes"]) -> None:
+        """Reads these frames' features as stored, straight into `out`, for `codec.decode`."""
+        for row in rows:
+            if not self._has_features(column, row):
+                raise EvoSceneError(
+                    f"{self.folder} has no {column} features for {self.index.locate(row)}. They exist at multiples of "
+                    f"the stride ({self.settings.stride}) and at an episode's last frame, where a usable chunk needs "
+                    "them. Ask for such a frame, or build with --stride 1."
+                )
+        size = self.packings[column].member_bytes
+        self._read(column, [_Read(row, 0, frame.data[:size]) for row, frame in zip(rows, out, strict=True)])
 
     def open_tar(self, shard: Shard, column: str) -> int:
         """A file descriptor, which the caller closes. With a cache, this is what fetches the tar."""
@@ -156,29 +169,31 @@ class Store:
         return self.index.first_row[name] + int(frame)
 
     def _has_features(self, column: str, row: int) -> bool:
-        return self.index.members(column).length[row, 0] == self.packings[column].member_bytes
+        return self.index.members(column).length.item(row, 0) == self.packings[column].member_bytes
 
-    def _read(self, column: str, row: int, buffers: Mapping[int, memoryview]) -> None:
-        """Fills each buffer with the member at that position of the row's record."""
-        shard = self.manifest.shards[self.index.shard_of(row)]
-        if self._fill(shard, column, row, buffers):
-            return
-        if self.cache:  # The copy was whole when it arrived, so it is the local disk that spoiled it.
-            self.cache.forget(shard.tars[column])
-            if self._fill(shard, column, row, buffers):
-                return
-        raise self._damaged(column, row)
+    def _read(self, column: str, reads: Iterable[_Read]) -> None:
+        """Opens a tar once for all its reads, since on a shared file system each opening is a request."""
+        for position, group in groupby(reads, lambda read: bisect_right(self._shard_bounds, read.row) - 1):
+            shard, own = self.manifest.shards[position], list(group)
+            spoiled = self._fill(shard, column, own)
+            if spoiled and self.cache:  # The copy was whole when it arrived, so it is the local disk that spoiled it.
+                self.cache.forget(shard.tars[column])
+                spoiled = self._fill(shard, column, own)
+            if spoiled:
+                raise self._damaged(column, spoiled.row)
 
-    def _fill(self, shard: Shard, column: str, row: int, buffers: Mapping[int, memoryview]) -> bool:
-        members, entry, tar = self.index.members(column), shard.tars[column], self.open_tar(shard, column)
+    def _fill(self, shard: Shard, column: str, reads: Iterable[_Read]) -> _Read | None:
+        """Gives the first read that is short or does not match its checksum."""
+        members, size, tar = self.index.members(column), shard.tars[column].size, self.open_tar(shard, column)
         try:
-            return all(
-                os.preadv(tar, [out], min(int(members.offset[row, member]), entry.size)) == len(out)
-                and xxhash.xxh3_64_intdigest(out) == int(members.checksum[row, member])
-                for member, out in buffers.items()
-            )
+            for read in reads:
+                row, member, out = read
+                count = os.preadv(tar, [out], min(members.offset.item(row, member), size))
+                if count != len(out) or xxhash.xxh3_64_intdigest(out) != members.checksum.item(row, member):
+                    return read
         finally:
             os.close(tar)
+        return None
 
     def _damaged(self, column: str, row: int) -> EvoSceneError:
         path = self.manifest.shards[self.index.shard_of(row)].path(column)

@@ -73,7 +73,8 @@ class Loader:
             if buffers.copied:
                 buffers.copied.synchronize()
             batch, colours, jobs = self._assemble(*task, buffers)
-            list(readers.map(lambda job: job(), jobs))
+            # One share for each thread. Handing out single jobs wakes threads so often that it costs a tenth more.
+            list(readers.map(_run_all, (jobs[first :: self._readers] for first in range(self._readers))))
             return buffers, MicroBatch(*task, batch), colours
 
         with ThreadPoolExecutor(self._readers) as readers, ThreadPoolExecutor(1) as planner:
@@ -118,7 +119,7 @@ class Loader:
 
         sources, rows = chunks(step.deal.source), chunks(step.deal.row)
         real = np.tile(np.arange(self.width) < len(lanes), self._unroll)
-        has_view = np.zeros(buffers.images.shape[:2], bool)
+        images, has_view = buffers.images.numpy(), np.zeros(buffers.images.shape[:2], bool)
         time, colours = np.empty(len(rows), np.float32), np.empty((*has_view.shape, 3), np.float32)
 
         def draw(place: int) -> None:
@@ -132,7 +133,9 @@ class Loader:
         for chunk, (index, row) in enumerate(zip(sources, rows, strict=True)):
             source = self._corpus.sources[index]
             has_view[chunk, source.views] = True
-            jobs.append(partial(_read_images, source, row, buffers.images.numpy()[chunk]))
+            jobs.append(partial(source.store.read_images, int(row), [images[chunk, view] for view in source.views]))
+        # A missing view is masked, but what an earlier batch left there must not differ after a resume.
+        images[~has_view] = 0
 
         state, tensor = chunks(step.state), torch.from_numpy
         batch = Batch(
@@ -155,33 +158,37 @@ class Loader:
     ) -> list[Targets]:
         """Adds its reads to `jobs`. `sources` is -1 for a chunk with no targets, which then costs nothing."""
         groups, free = [], dict(buffers.features)
-        for source, members in self._groups(sources):
+        for source, members in self._members(sources):
+            count = max(1, math.ceil(len(members) / self._group))
             packings = {role: source.store.packings[need.teacher.name] for role, need in source.needs.items()}
             packed = {}
             for role, need in source.needs.items():
-                size = (self._group, 1 + len(need.key_frames), packings[role].row_bytes)
-                packed[role], free[role] = free[role][: math.prod(size)].view(size), free[role][math.prod(size) :]
-                out = packed[role].numpy()
+                size = (count * self._group, 1 + len(need.key_frames), packings[role].row_bytes)
+                own, free[role] = free[role][: math.prod(size)].view(size), free[role][math.prod(size) :]
+                packed[role], out = own.split(self._group), own.numpy()
                 out[len(members) :] = 0
-                for place, row in np.ndenumerate(source.target_rows(role, rows[members])):
-                    jobs.append(partial(source.store.read_packed, need.teacher.name, int(row), out[place]))
-            chunks = torch.from_numpy(np.pad(members, (0, self._group - len(members))))
-            weight = (torch.arange(self._group) < len(members)).float()
-            groups.append(Targets(chunks, weight, torch.tensor(source.views), packed, packings))
+                for place, frames in enumerate(source.target_rows(role, rows[members]).tolist()):
+                    jobs.append(partial(source.store.read_packed, need.teacher.name, frames, out[place]))
+            filling = (0, count * self._group - len(members))
+            chunks, weights = (
+                torch.from_numpy(np.pad(values, filling)).split(self._group)
+                for values in (members, np.ones(len(members), np.float32))
+            )
+            views = torch.tensor(source.views)
+            for group in range(count):
+                features = {role: parts[group] for role, parts in packed.items()}
+                groups.append(Targets(chunks[group], weights[group], views, features, packings))
         return groups
 
-    def _groups(self, sources: Int[np.ndarray, " chunk"]) -> Iterator[tuple[Source, Int[np.ndarray, " member"]]]:
+    def _members(self, sources: Int[np.ndarray, " chunk"]) -> Iterator[tuple[Source, Int[np.ndarray, " member"]]]:
         if self._corpus.needs and (sources < 0).all():
             # An empty group, so that every rank has a gradient for the heads to reduce.
             yield self._corpus.sources[0], np.empty(0, np.int64)
         for index, source in enumerate(self._corpus.sources):
-            own = np.flatnonzero(sources == index)
-            for first in range(0, len(own), self._group):
-                yield source, own[first : first + self._group]
+            if len(own := np.flatnonzero(sources == index)):
+                yield source, own
 
 
-def _read_images(source: Source, row: int, out: UInt8[np.ndarray, "view y x 3"]) -> None:
-    own = np.empty_like(out[: len(source.views)])
-    source.store.read_images(row, own)
-    out.fill(0)  # A missing view is masked, but what an earlier batch left there must not differ after a resume.
-    out[source.views] = own
+def _run_all(jobs: Iterable[Job]) -> None:
+    for job in jobs:
+        job()

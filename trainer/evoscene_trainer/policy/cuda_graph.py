@@ -6,7 +6,8 @@ from typing import Generic, TypeVar
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-In, Out = TypeVar("In"), TypeVar("Out")
+In = TypeVar("In")
+Out = TypeVar("Out")
 
 
 class CudaGraph(Generic[In, Out]):
