@@ -1,12 +1,14 @@
-"""The whole command through Ray, less its start-up, beside a bare loop over the same teacher."""
+"""The whole command through Ray, less its start-up, beside the same teacher alone on the same threads."""
 
 import itertools
 import subprocess
 
+import torch
+
 import evoscene_teachers
 from benchmarks.rig import panning, real_frame
 from benchmarks.rows import Row, alternate
-from evoscene_pipeline.teacher_stage import FRAMES_PER_BATCH
+from evoscene_pipeline.teacher_stage import FRAMES_PER_BATCH, cpu_batches, torch_threads
 from tests.support import sources
 from tests.support.commands import command
 
@@ -26,10 +28,11 @@ def rows(rig):
         subprocess.run([command("evoscene-pipeline"), *arguments], check=True, capture_output=True)
 
     def bare():
-        for _ in range(FRAMES // len(batch)):
-            teacher(batch)
+        list(threads.map(teacher, [batch] * (FRAMES // len(batch))))
 
+    cores = torch.get_num_threads()
+    threads = torch_threads(cpu_batches(cores), cores)
     teacher(batch)
-    start_up, whole, alone = alternate(lambda: build("one"), lambda: build("many"), bare, rounds=2)
+    start_up, whole, alone = alternate(lambda: build("one"), lambda: build("many"), bare, rounds=3)
     note = f"dinov2-small; start-up {start_up:.0f} s"
     yield Row.of_rates("build", FRAMES / (whole - start_up), FRAMES / alone, "frames/s", note)

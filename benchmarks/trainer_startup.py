@@ -1,6 +1,6 @@
 """Time and peak memory of `evoscene-train`, from launch to a saved first step, on an index of millions of frames.
 
-    python benchmarks/trainer_startup.py [--frames 4000000]
+    python -m benchmarks.trainer_startup [--frames 4000000]
 
 The store has RoboTwin's proportions: episodes of 220 frames, each with 100 wordings of its own, three views and two
 teachers. Its index is real. Its tars are hard links to one small tar, so it takes little disk.
@@ -10,29 +10,24 @@ import argparse
 import hashlib
 import io
 import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
+from benchmarks.costs import cost_of
 from evoscene_schemas import open_store
 from evoscene_schemas.manifest import FRAMES, MANIFEST, IndexPart, Piece
 from evoscene_schemas.rows import PHRASING_SEPARATOR
 from evoscene_schemas.writer import SHARDS_PER_PART
+from tests.support.stores import random_episode, write_store
 
 EPISODE_FRAMES, WORDINGS, EPISODES_PER_SHARD = 220, 100, 2
 
 
 def write_large_store(root: Path, frames: int) -> int:
-    from tests.support.stores import random_episode, write_store
-
     write_store(root, [random_episode(EPISODE_FRAMES)])
     seed = open_store(root).manifest
     numbers = range(-(-frames // (EPISODE_FRAMES * EPISODES_PER_SHARD)))
@@ -81,20 +76,12 @@ def _write_part(root: Path, column: str, one_episode: pa.Table, shards: range) -
     return part
 
 
-def measure(store: Path, run: Path, steps: int, *settings: str) -> tuple[float, float, float]:
-    """Seconds on the clock, seconds of CPU, and gigabytes."""
-    command = [sys.executable, "-m", "evoscene_trainer", str(store), "--out", str(run), "--preset", "tiny"]
-    command += ["--steps", str(steps), *(f"--set={setting}" for setting in ("validation.batches=1", *settings))]
-    started = time.perf_counter()
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
-    errors = process.stderr.read() if process.stderr else ""
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(errors)
-    return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e9
+def measure(store, run, steps, *settings):
+    options = (f"--set={setting}" for setting in ("validation.batches=1", *settings))
+    return cost_of("evoscene-train", store, "--out", run, "--preset", "tiny", "--steps", steps, *options)
 
 
-def main(frames: int) -> dict[str, tuple[float, float, float]]:
+def main(frames: int):
     with tempfile.TemporaryDirectory() as scratch:
         store, runs = Path(scratch, "store"), Path(scratch, "runs")
         print(f"{write_large_store(store, frames):,} frames")

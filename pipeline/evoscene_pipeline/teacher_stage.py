@@ -39,6 +39,7 @@ from evoscene_schemas.writer import Features, write_features
 FRAMES_PER_BATCH = {"cuda": 16, "cpu": 2}
 DECODING_THREADS = 3
 AHEAD = 2
+MOST_CPU_BATCHES = 8  # At once. Each holds activations of its own.
 
 TarRecord = dict[str, bytes]
 
@@ -58,6 +59,20 @@ class _Result:
     copied: torch.cuda.Event | None = None  # The tensors may be read once this has passed.
 
 
+def cpu_batches(cores: int) -> int:
+    return cores // math.ceil(cores / MOST_CPU_BATCHES)
+
+
+def torch_threads(count: int, cores: int) -> ThreadPoolExecutor:
+    """They share out the cores. Cores with a batch each do not wait for one another after every operation."""
+
+    def take_share() -> None:
+        torch.get_num_threads()  # A thread's first call takes the process's latest setting, and would undo its own.
+        torch.set_num_threads(cores // count)
+
+    return ThreadPoolExecutor(count, initializer=take_share)
+
+
 class TeacherStage:
     """Several threads may call it at once, which fills the device's pauses between one tar and the next."""
 
@@ -67,9 +82,10 @@ class TeacherStage:
         self.batch_size = FRAMES_PER_BATCH[self.device.type]
         self.teachers: dict[str, evoscene_teachers.Teacher] = {}
         self.decoders = ThreadPoolExecutor(DECODING_THREADS)
-        self.device_thread = ThreadPoolExecutor(
-            1, initializer=torch.set_num_threads, initargs=(torch.get_num_threads(),)
-        )
+        cores = torch.get_num_threads()
+        self.at_once = cpu_batches(cores) if self.device.type == "cpu" else 1
+        self.device_thread = torch_threads(1, cores)
+        self.batch_threads = torch_threads(self.at_once, cores) if self.at_once > 1 else self.device_thread
         # While the first frames are decoded. A failure is raised again when the teacher is needed.
         for column in job.teachers.keys() & {column for shard in job.plan.shards for column in job.missing(shard)}:
             self.device_thread.submit(self._teacher, column)
@@ -86,7 +102,8 @@ class TeacherStage:
         batches = map_ahead(
             self.decoders, partial(self._decode, shard, teacher.uses_sensor_depth), groups, DECODING_THREADS
         )
-        for result in map_ahead(self.device_thread, partial(self._run, column), batches, AHEAD):
+        threads = self.batch_threads if teacher.thread_safe else self.device_thread
+        for result in map_ahead(threads, partial(self._run, column), batches, AHEAD * self.at_once):
             if result.copied:
                 result.copied.synchronize()
             outputs = zip(result.packed.numpy(), result.errors.tolist(), strict=True)

@@ -23,6 +23,7 @@ class BuiltIn(Teacher):
     networks: tuple[str, ...]  # The one with the teacher's name decides the sizes.
     input_size = SIZE
     grid = (GRID, GRID)
+    thread_safe = True
 
     def __init__(self, sources: Mapping[str, Source], speed: Speed) -> None:
         super().__init__()

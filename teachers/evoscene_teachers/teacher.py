@@ -47,6 +47,7 @@ class Teacher(nn.Module):
     licence: str
     preprocessing: Mapping[str, str] = MappingProxyType({})  # Any setting, beside the weights, that moves the output.
     uses_sensor_depth: bool = False  # Whether every call must bring `depth`.
+    thread_safe: bool = False  # Whether several threads may call it at once. A hook that keeps outputs forbids that.
 
     def __init__(self) -> None:
         super().__init__()

@@ -23,6 +23,32 @@ class Toy(Teacher):
         return (self.mix(4 * colours).sin() + self.places).unflatten(0, images.shape[:2])
 
 
+class Wide(Teacher):
+    """As many features as Pi3, for next to no work."""
+
+    input_size, grid, width, licence = 16, (16, 16), 2048, "MIT"
+
+    def __init__(self):
+        super().__init__()
+        self.mix = torch.nn.Linear(3, self.width)
+
+    def encode(self, images):
+        return self.mix(images.flatten(3).mT)
+
+
+class Hooked(Toy):
+    """Keeps a call's result on itself for a moment, as a teacher that reads features through a hook does."""
+
+    def encode(self, images):
+        self.kept = super().encode(images)
+        time.sleep(0.02)
+        return self.kept
+
+
+class Together(Toy):
+    thread_safe = True
+
+
 class Other(Toy):
     def encode(self, images):
         return super().encode(1 - images)
