@@ -10,7 +10,7 @@ from evoscene_client.robotwin import VIEWS
 from evoscene_demo.views import render
 from evoscene_demo.world import RIGHT, World
 
-FIRST_UNSEEN = 1_000_000  # The layouts from this seed on are never trained on.
+FIRST_UNSEEN = 2_000_000  # The layouts from this seed on are neither trained nor tuned on.
 
 
 def ask(client: Client, world: World) -> Reply:
