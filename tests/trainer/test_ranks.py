@@ -64,11 +64,11 @@ def test_two_fsdp_ranks_give_the_losses_of_one_process(alone, sharded):
     assert_same(metrics(sharded[0]), metrics(alone))
 
 
-def test_each_unit_is_gathered_and_reduced_once_per_micro_batch(sharded):
+def test_each_unit_is_gathered_once_per_step_and_reduced_once_per_micro_batch(sharded):
     units, micro_batches, validations = 2 + 1 + 2 + 1, 2, 2  # Vision blocks, the embedding, layers and the root.
     for seen in sharded[1]:
         assert len(seen["reductions"]) == units * micro_batches * STEPS
-        assert len(seen["reductions"]) <= len(seen["gathers"]) <= units * (micro_batches * STEPS + validations)
+        assert units * STEPS <= len(seen["gathers"]) <= units * (STEPS + validations)
 
 
 def halfway(source, out):

@@ -55,6 +55,12 @@ def speed_up(model: Objective, recompute: bool, compile: bool) -> None:
         wrap_blocks(model, lambda forward: partial(recomputed, forward))
 
 
+def keep_gathered(model: Objective, more_to_come: bool) -> None:
+    """Under FSDP, a step's micro-batches then share one gathering of the weights. The last must let them go."""
+    if set_resharding := getattr(model, "set_reshard_after_backward", None):
+        set_resharding(not more_to_come)
+
+
 def named_weights(model: nn.Module) -> dict[str, nn.Parameter]:
     """A weight keeps its name when LoRA wraps its layer."""
     return {name.replace(".base_layer.", "."): weight for name, weight in model.named_parameters()}
@@ -131,7 +137,7 @@ def _add_lora(model: Objective, config: Config) -> None:
 
 
 def _shard(model: Objective, ranks: Ranks, dtype: torch.dtype) -> None:
-    """Each VLM block is a unit that stays gathered from its one batched pass until its gradient is complete.
+    """Each VLM block is a unit that stays gathered from its first batched pass until its gradient is complete.
 
     The expert, the predictor and the heads run several times in a micro-batch, so they belong to the root unit, which
     is also gathered once.

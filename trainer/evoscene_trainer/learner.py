@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from evoscene_trainer.assembly import build, local_rows, named_weights
+from evoscene_trainer.assembly import build, keep_gathered, local_rows, named_weights
 from evoscene_trainer.checkpoint import Rows
 from evoscene_trainer.data.loader import Loader, MicroBatch
 from evoscene_trainer.data.steps import Step
@@ -56,7 +56,8 @@ class Learner:
         """Never waits for the device."""
         ranks, sizes, waited = self._ranks, self._config.batch, 0.0
         errors = torch.zeros(len(TERMS), sizes.unroll, sizes.lanes, device=ranks.device)
-        for prior in self._priors:
+        for number, prior in enumerate(self._priors, 1):
+            keep_gathered(self.model, number < len(self._priors))
             asked = time.perf_counter()
             step, lanes, batch = next(batches)
             waited += time.perf_counter() - asked
