@@ -111,6 +111,21 @@ def test_half_precision_stays_close(policy, exported):
     assert 0 < np.abs(rounded - exact).max() < 0.05
 
 
+def test_a_run_in_bf16_is_exported_in_bf16_with_nothing_lost(root, truth, tmp_path):
+    run([root / "store"], tmp_path / "run", 1, {"runtime.precision": "bf16"})
+    policy_command("export", tmp_path / "run", tmp_path / "policy")
+    weights = load_file(tmp_path / "policy/model.safetensors")
+    assert weights["layers.0.mlp.up_proj.weight"].dtype == torch.bfloat16
+    assert {weights[name].dtype for name in ("norm.weight", "expert.action_out_proj.weight")} == {torch.float32}
+    as_in_training, opened = as_trained(tmp_path / "run"), open_policy(tmp_path / "policy", "cpu")
+    assert opened.engine.network.layers[0].mlp.up_proj.weight.dtype == torch.float32
+    ours, theirs = (
+        two_chunks(Policy(Engine(policy.engine.network, half_precision=True), policy.spec, policy.tokenizer))
+        for policy in (opened, as_in_training)
+    )
+    assert ours == pytest.approx(theirs, abs=1e-6)
+
+
 def test_exporting_again_is_harmless_and_other_files_are_never_replaced(trained, exported, tmp_path):
     before = contents(exported)
     policy_command("export", trained, exported)

@@ -23,7 +23,7 @@ from evoscene_trainer.serving.format import (
     Statistics,
     Training,
 )
-from evoscene_trainer.serving.loading import merge_adapters, read_run
+from evoscene_trainer.serving.loading import halve, merge_adapters, read_run
 
 
 def export_run(run: Path, out: Path) -> Exported:
@@ -49,6 +49,8 @@ def _write(run: Path, folder: Path) -> Exported:
     trained = read_run(run)
     spec, network = trained.record.policy, trained.model.policy
     merge_adapters(network)
+    if trained.record.config.runtime.precision == "bf16":  # Training rounded them so at every use.
+        halve(network)
     weights = {name: weight.detach() for name, weight in named_weights(network).items() if ".lora_" not in name}
     try:
         save_file(weights, folder / WEIGHTS, {"format": "pt"})

@@ -66,7 +66,7 @@ def prepare_engine(network: PolicyNetwork, half_precision: bool, compile: bool) 
     """After this, the network serves only for inference."""
     merge_adapters(network)
     if half_precision:
-        _halve(network)
+        halve(network)
     for layer in network.modules():
         if isinstance(layer, Branching):
             layer.join()
@@ -95,7 +95,7 @@ def _runs_in_half(training: Training, device: torch.device) -> bool:
     return training.precision == "bf16" and device.type == "cuda"
 
 
-def _halve(network: PolicyNetwork) -> None:
+def halve(network: PolicyNetwork) -> None:
     """Casts once the weights that autocast would cast at every call. Norms and `PreciseLinear` stay in fp32."""
     for layer in network.modules():
         if type(layer) is nn.Linear:
@@ -115,7 +115,7 @@ def _read_export(folder: Path, device: torch.device) -> tuple[PolicyNetwork, Pol
         with torch.device("meta"):
             network = PolicyNetwork(spec.architecture)
         if _runs_in_half(exported.training, device):
-            _halve(network)
+            halve(network)
         dtypes = {name: weight.dtype for name, weight in network.named_parameters()}
         # Copies, since a mapped file that is replaced under a running server would change the policy.
         weights = {k: v.to(device, dtypes.get(k), copy=True) for k, v in load_file(folder / WEIGHTS).items()}
