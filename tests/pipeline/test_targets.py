@@ -1,6 +1,7 @@
 """Stored targets are the teachers' own outputs on the stored frames."""
 
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 import webdataset as wds
 
 import evoscene_teachers
+from evoscene_pipeline import teacher_stage
 from evoscene_schemas import to_samples
 from evoscene_schemas.images import resize_depth
 from tests.support import sources
@@ -52,6 +54,24 @@ def test_targets_match_direct_calls_at_the_end_and_across_a_cut(tiny_weights, tm
         # A repeated frame goes through the teacher twice, in other batches, and may round to the next level.
         assert sample.targets.keys() == read.targets.keys()
         assert all(error(sample.targets[column], read.targets[column]) < 1e-3 for column in read.targets)
+
+
+@pytest.mark.parametrize("teacher", ["Together", "Hooked"])
+def test_batches_run_at_once_only_for_a_teacher_that_allows_it(teacher, tmp_path, monkeypatch):
+    monkeypatch.setattr(teacher_stage, "cpu_batches", lambda cores: 4)
+    monkeypatch.setattr(teacher_stage, "torch_threads", lambda count, cores: ThreadPoolExecutor(count))
+    reference = TOY.replace(":Toy", f":{teacher}")
+    store = build(sources.lerobot_v2(tmp_path / "data", [take(21)]), tmp_path / "store", "--teacher", reference)
+    assert_targets_match(store, teacher.lower(), evoscene_teachers.load(reference), 0.012)
+
+
+@pytest.mark.parametrize(("cores", "batches", "each"), [(1, 1, 1), (6, 6, 1), (12, 6, 2), (64, 8, 8)])
+def test_batches_share_out_the_cores(cores, batches, each):
+    before = torch.get_num_threads()
+    assert teacher_stage.cpu_batches(cores) == batches
+    with teacher_stage.torch_threads(batches, cores) as threads, teacher_stage.torch_threads(1, 3) as other:
+        assert [pool.submit(torch.get_num_threads).result() for pool in (threads, other, threads)] == [each, 3, each]
+    torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize(("codec", "bound"), [("int8", 0.012), ("int4", 0.11), ("bf16", 0.005), ("fp32", 1e-6)])

@@ -46,7 +46,13 @@ class Hooked(Toy):
 
 
 class Together(Toy):
+    """Its batches finish out of order."""
+
     thread_safe = True
+
+    def encode(self, images):
+        time.sleep(0.03 * (images.sum().item() % 1))
+        return super().encode(images)
 
 
 class Other(Toy):

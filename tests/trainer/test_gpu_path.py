@@ -1,10 +1,14 @@
 """What a CPU can show about the path that GPUs take."""
 
+import ast
+import math
+import re
 import weakref
 from collections import Counter
 
 import pytest
 import torch
+from torch._inductor.utils import run_and_get_code
 from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
@@ -86,6 +90,38 @@ def test_the_flop_count_is_that_of_upstreams_model():
     """6,690 and 7,500 GFLOP were counted on LingBot-VLA's own code."""
     counter = FlopCounter(full_size("lingbot-vla")[0])
     assert [counter.per_chunk(words) for words in (24, 72)] == pytest.approx([6690e9, 7500e9], rel=0.02)
+
+
+def test_a_sampled_chunk_takes_no_more_flops_than_its_tokens_need():
+    """3,392 GFLOP were counted on LingBot-VLA's own layers, given this model's numbers of tokens."""
+    network = full_size("paper", {"runtime.precision": "fp32"})[0].policy.to("meta")
+    with torch.device("meta"), torch.no_grad(), FlopCounterMode(display=False) as counted:
+        batch = blank_batch(network.shape, chunks=1, words=24)
+        prefix = network.observe(batch.images, batch.words, batch.present)
+        _, context = network.correct(prefix, batch.noise.scene[:, 0], batch.fresh)
+        network.sample(context, batch.state, batch.noise, batch.used)
+    print(f"{counted.get_total_flops() / 1e9:.0f} GFLOP")
+    assert counted.get_total_flops() == pytest.approx(3392e9, rel=0.005)
+
+
+@pytest.mark.slow
+def test_the_compiled_loss_makes_no_float32_copy_of_its_targets():
+    small = {"backbone.width": 64, "heads.decoder_width": 32, "heads.decoder_layers": 1}
+    model = full_size("paper", small)[0]
+    for weight in model.decoder.to_empty(device="cpu").parameters():
+        torch.nn.init.normal_(weight)
+    [targets] = blank_batch(model.shape, chunks=2, words=16, group=2).targets
+    speed_up(model, recompute=False, compile=True)
+
+    def forward_and_backward():
+        with torch.autocast("cpu", torch.bfloat16):
+            errors = model.scene_errors(torch.randn(2, 4, 16, 64, requires_grad=True), targets)
+        errors.sum().backward()
+
+    code = "".join(run_and_get_code(forward_and_backward)[1])
+    buffers = re.findall(r"empty_strided_cpu\((\([\d, ]*\)), \([\d, ]*\), torch\.(\w+)\)", code)
+    one_frame = 3 * 256 * 2048
+    assert {dtype for shape, dtype in buffers if math.prod(ast.literal_eval(shape)) >= one_frame} == {"bfloat16"}
 
 
 @pytest.mark.slow

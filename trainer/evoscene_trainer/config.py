@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from evoscene_schemas.cache import DEFAULT_GIGABYTES
 from evoscene_schemas.record import Record
 from evoscene_trainer.policy.architecture import TOKEN_PIXELS, ActionHead, Backbone
 from evoscene_trainer.policy.vectors import Layout
@@ -113,7 +114,7 @@ class Runtime(Section):
 
 class Caching(Section):
     folder: str | None = None  # None is EVOSCENE_CACHE, or ~/.cache/evoscene.
-    gigabytes: PositiveFloat = 100.0
+    gigabytes: PositiveFloat = DEFAULT_GIGABYTES
     local_stores: bool = False  # Remote ones always go through it.
 
 

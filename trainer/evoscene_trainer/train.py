@@ -13,6 +13,7 @@ from evoscene_schemas.errors import EvoSceneError
 from evoscene_trainer.checkpoint import Saver
 from evoscene_trainer.config import Config
 from evoscene_trainer.data.corpus import Corpus
+from evoscene_trainer.data.lanes import Deal
 from evoscene_trainer.data.remote import fetch_ahead
 from evoscene_trainer.data.steps import make_lanes, plan_steps
 from evoscene_trainer.flops import FlopCounter
@@ -55,12 +56,15 @@ def _loop(session: Session, steps: int) -> tuple[int, int]:
     folder, record, corpus, tokenizer, loader, learner, ranks, done, position = session
     config = record.config
     planned = islice(plan_steps(corpus, config, tokenizer, done=done, position=position), steps - done)
-    deals = islice(make_lanes(corpus, config, corpus.starts(held_out=False), config.seed, position), steps - done)
+
+    def deal_again() -> Iterator[Deal]:
+        return islice(make_lanes(corpus, config, corpus.starts(held_out=False), config.seed, position), steps - done)
+
     saver, has_held_out = Saver(folder, record, ranks), corpus.chunks(held_out=True) > 0
     with (
         _caught_signals() as caught,
         open_log(folder, done, steps, ranks) as log,
-        closing(fetch_ahead(planned, deals, corpus, loader.lanes)) as fetched,
+        closing(fetch_ahead(planned, deal_again, corpus, loader.lanes)) as fetched,
         closing(loader.stream(fetched, config.data.colour_jitter)) as batches,
     ):
         monitor = Monitor(record, FlopCounter(learner.model), ranks, corpus.chunks(held_out=False))

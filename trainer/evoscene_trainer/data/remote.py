@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 
@@ -34,13 +34,15 @@ def pinned(locations: Sequence[str], pins: Sequence[StorePin]) -> list[str]:
     return [str(pin(HubPath.parse(where))) if where.startswith("hf://") else where for where in locations]
 
 
-def fetch_ahead(steps: Iterable[Step], deals: Iterator[Deal], corpus: Corpus, lanes: range) -> Generator[Step]:
-    """Passes the steps on. `deals` are the same steps' chunks, from which it learns what these lanes will read."""
+def fetch_ahead(
+    steps: Iterable[Step], deal_again: Callable[[], Iterator[Deal]], corpus: Corpus, lanes: range
+) -> Generator[Step]:
+    """Passes the steps on. `deal_again` gives the same steps' chunks, which tell what these lanes will read."""
     caches = [source.store.cache for source in corpus.sources if source.store.cache]
     if not caches:
         yield from steps
         return
-    cache, upcoming = caches[0], (_needs(corpus, deal, lanes) for deal in deals)
+    cache, upcoming = caches[0], (_needs(corpus, deal, lanes) for deal in deal_again())
     room = cache.limit / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     queue: deque[list[Need]] = deque()
     wanted: Counter[Need] = Counter()  # In the order of first use.
