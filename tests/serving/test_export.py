@@ -63,8 +63,10 @@ def test_an_export_acts_as_its_run_does(policy, trained):
     assert actions == pytest.approx(two_chunks(as_trained(trained)), abs=1e-5)
 
 
-def test_lora_is_merged(root, truth, tmp_path):
-    settings = seeded_checkpoint(tmp_path / "weights") | {"lora.rank": 4, "optimizer.warmup": 0}
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_lora_is_merged_with_nothing_rounded_away(root, truth, tmp_path, precision):
+    settings = {"lora.rank": 4, "optimizer.warmup": 0, "runtime.precision": precision}
+    settings |= seeded_checkpoint(tmp_path / "weights")
     run([root / "store"], tmp_path / "run", 2, settings)
     policy_command("export", tmp_path / "run", tmp_path / "policy")
     weights, name = load_file(tmp_path / "policy/model.safetensors"), "layers.0.mlp.up_proj"

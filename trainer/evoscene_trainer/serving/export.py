@@ -49,7 +49,9 @@ def _write(run: Path, folder: Path) -> Exported:
     trained = read_run(run)
     spec, network = trained.record.policy, trained.model.policy
     merge_adapters(network)
-    if trained.record.config.runtime.precision == "bf16":  # Training rounded them so at every use.
+    config = trained.record.config
+    # Training rounded the matrices so at every use. It never rounded a sum with LoRA's, whose small changes would go.
+    if config.runtime.precision == "bf16" and not config.lora.rank:
         halve(network)
     weights = {name: weight.detach() for name, weight in named_weights(network).items() if ".lora_" not in name}
     try:
