@@ -42,7 +42,7 @@ def main():
         rig = Rig(Path(scratch), upstream, torch.device(device), size)
         for name in options.only or parts:
             started = time.perf_counter()
-            found, finished = run_part(parts[name], rig, options.compiler)
+            found, finished = run_part(f"benchmarks.{parts[name]}", rig, options.compiler)
             rows += found
             failed += [row.name for row in found if not row.passes] + ([] if finished else [name])
             out.write_text(json.dumps([row._asdict() for row in rows], indent=2))

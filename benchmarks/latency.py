@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.rig import panning
 from benchmarks.rows import Row, alternate, fastest, relative_error
-from benchmarks.upstream.policy import UpstreamPolicy
+from benchmarks.upstream.policy import UpstreamPolicy, their_precision
 from evoscene_schemas.images import resize_image
 from evoscene_trainer.assembly import build, initialise
 from evoscene_trainer.data.corpus import Corpus
@@ -23,6 +23,7 @@ from evoscene_trainer.serving.loading import prepare_engine
 
 TEXT = "stack the bowls"
 HALF_PRECISION_LIMIT = 0.05
+TOKENIZER = byte_tokenizer()
 
 
 def rows(rig):
@@ -36,8 +37,8 @@ def rows(rig):
         """Normalised. The second stands on a carried prior."""
         return spec.action.pack(np.array([policy.act(cameras, state, TEXT) for _ in range(2)]), 75)
 
-    exact = two_chunks(Policy(Engine(network), spec, byte_tokenizer()))
-    policy = Policy(prepare_engine(network, half_precision=True, compile=True), spec, byte_tokenizer())
+    exact = two_chunks(Policy(Engine(network), spec, TOKENIZER))
+    policy = Policy(prepare_engine(network, half_precision=True, compile=True), spec, TOKENIZER)
     error = relative_error(two_chunks(policy), exact)
     yield Row.of_check("error-actions", error, HALF_PRECISION_LIMIT, "relative error", "bf16, compiled and recorded")
 
@@ -49,13 +50,14 @@ def rows(rig):
         upstream.compile()
 
         @torch.no_grad()
+        @their_precision()
         def their_chunk(stance):
             with torch.compiler.set_stance(stance):
                 upstream.model.sample_actions(*upstream.observation(*_observation(cameras), torch.bfloat16)).cpu()
 
         stances = {"uncompiled": "force_eager", "compiled": "default"}
         how, theirs = fastest({name: partial(their_chunk, stance) for name, stance in stances.items()})
-        note = f"upstream {how}"
+        note = f"upstream {how or 'did not run'}"
     ours, theirs = alternate(lambda: policy.act(cameras, state, TEXT), theirs, rounds=rig.by_size(21, 1))
     yield Row.of_costs("latency-gpu", 1000 * ours, theirs and 1000 * theirs, "ms/chunk", note)
 
@@ -63,7 +65,7 @@ def rows(rig):
 def _seeded_network(rig, settings):
     config, ranks = rig.config("paper", settings | {"runtime.compile": False}), Ranks(rig.device)
     pretrained = Pretrained(config.init.weights)
-    record = plan_run(Corpus(rig.training_stores(), config), config, pretrained, byte_tokenizer())
+    record = plan_run(Corpus(rig.training_stores(), config), config, pretrained, TOKENIZER)
     model = build(record, ranks)
     initialise(model, pretrained, config.seed, ranks)
     return model.policy.requires_grad_(False), record.policy
@@ -71,7 +73,7 @@ def _seeded_network(rig, settings):
 
 def _observation(cameras):
     images = np.stack([resize_image(image, 224, "stretch") for image in cameras.values()])
-    words, has_word = map(torch.from_numpy, encode_prompts(byte_tokenizer(), [TEXT]))
+    words, has_word = map(torch.from_numpy, encode_prompts(TOKENIZER, [TEXT]))
     return torch.from_numpy(images).movedim(-1, 1)[None], words, has_word, torch.zeros(1, 75)
 
 

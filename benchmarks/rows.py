@@ -1,8 +1,8 @@
 """A benchmark's result, and fair timing."""
 
 import statistics
+import sys
 import time
-from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -53,14 +53,16 @@ def alternate(*sides, rounds, clock=device_clock):
 
 
 def fastest(candidates):
-    """The name and the call of the quickest that fits in memory. All do the same work, and are warm afterwards."""
+    """The name and the call of the quickest that runs, or two Nones. All do the same work, and are warm afterwards."""
     seconds = {}
     for name, call in candidates.items():
-        with suppress(torch.OutOfMemoryError):
+        try:
             call()
             [seconds[name]] = alternate(call, rounds=1)
-    best = min(seconds, key=seconds.get)
-    return best, candidates[best]
+        except Exception as error:  # Out of memory, or a kernel that this device lacks.
+            print(f"Left out {name}: {type(error).__name__}: {str(error)[:200]}", file=sys.stderr)
+    best = min(seconds, key=seconds.get, default=None)
+    return best, candidates.get(best)
 
 
 def relative_error(ours, theirs):

@@ -13,7 +13,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.rig import panning
 from benchmarks.rows import Row, alternate, device_clock, fastest
-from benchmarks.upstream.policy import UpstreamPolicy
+from benchmarks.upstream.policy import UpstreamPolicy, their_precision
 from benchmarks.upstream.teachers import upstream_teachers
 from evoscene_trainer.flops import FlopCounter, peak_flops
 from evoscene_trainer.monitor import peak_memory
@@ -66,20 +66,22 @@ def _their_step(rig, shape, step, chunks):
     seen = upstream.observation(frames, *prompt, torch.zeros(chunks, 75), torch.bfloat16)
     actions = torch.randn(chunks, shape.horizon, 75, device=rig.device)
 
+    @their_precision()
     def their_step(attention, passes):
         upstream.attend(attention)
         teachers(frames, half=True, pi3_passes=1 + len(shape.key_frames))
         optimizer.zero_grad()
-        torch.backends.cuda.matmul.allow_tf32 = True  # As it sets it.
         for inputs in zip(*(tensor.chunk(passes) for tensor in (*seen, actions)), strict=True):
             loss = model(*inputs, expert_imgs=None)[0].mean()
             loss.item()  # Its policy logs this at every pass.
             (loss / passes).backward()
-        torch.backends.cuda.matmul.allow_tf32 = False
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
 
     # Its recipe has one pass of 32, which needs a GPU to itself. Flex attention has no backward pass on a CPU.
-    passes, kinds = rig.by_size((2, ("flex", "eager")), (1, ("eager",)))
-    attention, call = fastest({kind: partial(their_step, kind, passes) for kind in kinds})
-    return f"upstream with {attention} attention", call
+    kinds, splits = rig.by_size((("flex", "eager"), (2, 4)), (("eager",), (1,)))
+    for passes in splits:
+        attention, call = fastest({kind: partial(their_step, kind, passes) for kind in kinds})
+        if call:
+            return f"upstream with {attention} attention, in {passes} passes", call
+    return "upstream did not run", None

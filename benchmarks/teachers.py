@@ -70,7 +70,7 @@ def gpu_rows(rig):
             run(batch)
 
     sizes, calls = zip(*(fastest({n: partial(in_batches, run, n) for n in batches}) for run in sides), strict=True)
-    ours, *theirs = (len(frames) / seconds for seconds in alternate(*calls, rounds=rig.by_size(7, 1)))
+    ours, *theirs = (seconds and len(frames) / seconds for seconds in alternate(*calls, rounds=rig.by_size(7, 1)))
     note = f"batches of {' and '.join(map(str, sizes))}"
     yield Row.of_rates("teachers-gpu", ours, theirs[0] if theirs else None, "frames/s", note)
 

@@ -1,12 +1,14 @@
 """The GPU benchmarks must work the first time that they meet a GPU."""
 
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 import torch
 
+from benchmarks.parts import run_part
 from benchmarks.rows import Row, alternate, fastest
 from tests.support.commands import REPOSITORY
 
@@ -38,8 +40,19 @@ def test_sides_take_turns_and_give_their_medians():
     assert calls == ["a", "b"] * 3
 
 
-def test_a_setting_that_does_not_fit_in_memory_is_passed_over():
+def test_a_setting_that_does_not_run_is_passed_over(capsys):
     def too_large():
         raise torch.OutOfMemoryError
 
     assert fastest({"large": too_large, "small": dict}) == ("small", dict)
+    assert fastest({"large": too_large, "broken": lambda: 1 / 0}) == (None, None)
+    assert "Left out broken: ZeroDivisionError" in capsys.readouterr().err
+
+
+def dies_after_one_row(_rig):
+    yield Row.of_rates("first", 6, 2, "")
+    os._exit(1)
+
+
+def test_a_part_that_dies_keeps_the_rows_that_it_reached():
+    assert run_part(f"{__name__}:dies_after_one_row", None, "eager") == ([Row("first", 6, 2, 3, "")], False)

@@ -1,6 +1,7 @@
 """The authors' LingBot-VLA, with stand-ins for what it imports and a benchmark can do without."""
 
 import sys
+from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType, SimpleNamespace
 from unittest.mock import patch
@@ -49,6 +50,16 @@ class UpstreamPolicy:
         patches = torch.stack([once, once], dim=-2).flatten(3).to(dtype)
         others = torch.ones(images.shape[:2], dtype=torch.bool), words[:, :PROMPT_TOKENS], has_word[:, :PROMPT_TOKENS]
         return patches, *(tensor.to(self.device) for tensor in others), state.to(self.device, dtype)
+
+
+@contextmanager
+def their_precision():
+    """Its policy turns TF32 on for the whole process."""
+    before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, True
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
 
 
 def _compiled(function):
