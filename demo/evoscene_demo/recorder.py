@@ -19,8 +19,8 @@ from evoscene_demo.world import ARMS, World
 OPENCV_TO_OPENGL = np.diag([1, -1, -1, 1])
 
 
-def record(folder: Path, number: int, world: World, rounds: int = 1) -> int:
-    """Writes one episode and returns its number of rows. Row t + 1 of the joints is the action taken at row t."""
+def record(folder: Path, number: int, world: World, rounds: int = 1) -> None:
+    """Writes one episode. Row t + 1 of the joints is the action taken at row t."""
     rows = [dict(_row(world))]
     for action in demonstrate(world, rounds):
         world.step(action)
@@ -33,7 +33,6 @@ def record(folder: Path, number: int, world: World, rounds: int = 1) -> int:
             file[key] = np.array([row[key] for row in rows])  # NumPy pads JPEGs with zeros, to the longest.
     wordings = {"seen": [world.instruction], "unseen": [world.instruction]}
     (folder / "instructions" / f"episode{number}.json").write_text(json.dumps(wordings))
-    return len(rows)
 
 
 def _row(world: World) -> Iterator[tuple[str, object]]:

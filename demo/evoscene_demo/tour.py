@@ -26,7 +26,8 @@ def tour(out: Path, episodes: int, steps: int, seed: int) -> None:
     print(f"[1/5] Recording {episodes} episodes of an arm that reaches around a post, in RoboTwin's format", flush=True)
     task = recordings / "go_around" / "demo_randomized"
     layouts = [(seed * episodes + number) % FIRST_UNSEEN for number in range(episodes)]
-    frames = sum(record(task, n, GoAround(layouts[n])) for n in trange(episodes, unit="episode", disable=None))
+    for number in trange(episodes, unit="episode", disable=None):
+        record(task, number, GoAround(layouts[number]))
 
     print("\n[2/5] Building the store, with facebook/dinov2-small standing in for both teachers")
     options = ("--teacher", TEACHER, "--image-size", 84, "--stride", 4, "--key-frames", KEY_FRAMES)
@@ -47,7 +48,7 @@ def tour(out: Path, episodes: int, steps: int, seed: int) -> None:
     print("\n[5/5] Making the store's page")
     run_command("evoscene-pipeline", "inspect", store, "--html", page)
 
-    print(f"\nTrained for {steps} steps on {episodes} episodes ({frames} frames, three cameras).\n")
+    print(f"\nTrained for {steps} steps on {episodes} episodes, with three cameras.\n")
     print(summarise(run / "metrics.jsonl"))
     print(f"\n{verdict(outcomes)}\n\n{ON_YOUR_DATA}\n")
     print(f"The first {FILMED} roll-outs: {gif}\nThe store's page:      {page}")

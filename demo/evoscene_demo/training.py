@@ -29,5 +29,5 @@ _SHARED: dict[str, object] = {
 # By task. Reading the prior is learned at time 1, and choosing one of two routes at the times after it.
 TRAINING = {
     "memory": _SHARED | {"model.euler_steps": 2, "loss.pure_noise": 0.4},
-    "visible": _SHARED | {"model.euler_steps": 20, "loss.act_fm": 40},
+    "visible": _SHARED | {"model.euler_steps": 20, "loss.act_fm": 200},
 }
