@@ -18,7 +18,7 @@ from evoscene_schemas.folder import Folder, open_folder
 from evoscene_schemas.index import damaged
 from evoscene_schemas.manifest import FRAMES, MANIFEST, WORKSPACE, File, Manifest
 from evoscene_schemas.opening import read_manifest
-from evoscene_schemas.writer import PLAN, write_manifest
+from evoscene_schemas.receipts import PLAN, write_manifest
 
 COPIES_AT_ONCE = 4
 

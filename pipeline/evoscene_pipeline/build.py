@@ -23,7 +23,7 @@ from evoscene_schemas.chunks import usable_starts
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.folder import Folder
 from evoscene_schemas.manifest import FRAMES, WORKSPACE, Manifest, Settings
-from evoscene_schemas.writer import RECEIPTS, commit
+from evoscene_schemas.receipts import RECEIPTS, commit
 
 DISK_SAMPLES, DISK_MARGIN = 6, 1.03
 

@@ -20,7 +20,7 @@ from evoscene_pipeline.stages import attempt, make_stage
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.folder import Folder
 from evoscene_schemas.manifest import FRAMES
-from evoscene_schemas.writer import PLAN
+from evoscene_schemas.receipts import PLAN
 
 MAX_TRIES = 3
 CPUS_PER_GPU = 3  # For reading, decoding and hashing beside each teacher.

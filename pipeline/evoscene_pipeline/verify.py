@@ -17,8 +17,9 @@ from evoscene_schemas.folder import Folder, open_folder
 from evoscene_schemas.index import Index, read_checked
 from evoscene_schemas.manifest import FRAMES, MANIFEST, SPARE_MANIFEST, WORKSPACE, Manifest, Shard
 from evoscene_schemas.opening import known_columns, read_manifest
+from evoscene_schemas.receipts import PLAN
 from evoscene_schemas.tars import read_records
-from evoscene_schemas.writer import PLAN, write_receipt_again
+from evoscene_schemas.writer import write_receipt_again
 
 SET_ASIDE = f"{WORKSPACE}/damaged"  # Kept until a build has replaced them, in case it cannot.
 

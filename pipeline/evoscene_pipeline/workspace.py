@@ -9,7 +9,7 @@ from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.folder import PARTIAL, Folder
 from evoscene_schemas.manifest import MANIFEST, SPARE_MANIFEST, WORKSPACE, Manifest, Shard
 from evoscene_schemas.opening import read_manifest
-from evoscene_schemas.writer import PLAN, RECEIPTS, read_receipt, receipt_path
+from evoscene_schemas.receipts import PLAN, RECEIPTS, read_receipt, receipt_path
 
 _HARMLESS = {"lost+found", ".DS_Store"}
 

@@ -1,14 +1,9 @@
-"""The store's one writer.
-
-A build works from a *plan*: a manifest with gaps. Each column of each shard is written on its own, tar first and
-receipt second. `commit` folds the receipts into the index and writes the manifest, last of all.
-"""
+"""The store's one writer of tars. Each is followed by its receipt."""
 
 import hashlib
 import json
 import os
 import tarfile
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,21 +12,13 @@ from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import xxhash
 from jaxtyping import UInt8
 
 from evoscene_schemas.chunks import teacher_frames, usable_starts
 from evoscene_schemas.folder import Folder
-from evoscene_schemas.index import read_checked
 from evoscene_schemas.manifest import (
     FRAMES,
-    INDEX,
-    MANIFEST,
-    SPARE_MANIFEST,
-    STORE_FILE,
-    WORKSPACE,
-    IndexPart,
     Manifest,
     Piece,
     Settings,
@@ -39,12 +26,9 @@ from evoscene_schemas.manifest import (
     Tar,
 )
 from evoscene_schemas.packing import NO_FEATURES
+from evoscene_schemas.receipts import joined_tables, receipt_path, write_receipt
 from evoscene_schemas.rows import FrameInfo, Rows, feature_member, frame_members, phrasings
 from evoscene_schemas.tars import read_records
-
-SHARDS_PER_PART = 128  # Few files to fetch before training, and each small enough to read whole.
-RECEIPTS = f"{WORKSPACE}/receipts"
-PLAN = f"{WORKSPACE}/plan.json"
 
 
 @dataclass(frozen=True)
@@ -82,10 +66,10 @@ def write_frames(folder: Folder, plan: Manifest, shard: Shard, pieces: Iterable[
             tables.append(_source_columns(piece, held, data.rows))
             digests.append(data.digest)
     table = tar.index()
-    source_columns = _joined(tables)
+    source_columns = joined_tables(tables)
     for name, column in zip(source_columns.column_names, source_columns.columns, strict=True):
         table = table.append_column(name, column)
-    return _write_receipt(folder, plan, shard, FRAMES, tar.describe(digests), table)
+    return write_receipt(folder, plan, shard, FRAMES, tar.describe(digests), table)
 
 
 def frame_infos(
@@ -132,46 +116,7 @@ def write_features(folder: Folder, plan: Manifest, shard: Shard, column: str, fr
     # The last digits of a sum depend on the number of threads, and a rebuild should be byte-identical.
     sums = {"squared_error": float(f"{error:.4g}"), "squared_norm": float(f"{norm:.4g}")}
     entry = tar.describe([shard.tars[FRAMES].sha256]).replace(**sums)
-    return _write_receipt(folder, plan, shard, column, entry, tar.index())
-
-
-def read_receipt(folder: Folder, plan: Manifest, shard: Shard, column: str) -> Tar | None:
-    """The tar that a receipt vouches for, unless it was written for another plan."""
-    notes = pq.read_schema(pa.BufferReader(folder.read(receipt_path(shard, column)))).metadata
-    return Tar.model_validate_json(notes[b"tar"]) if notes[b"job"].decode() == _job(plan, shard, column) else None
-
-
-def receipt_path(shard: Shard, column: str) -> str:
-    return f"{RECEIPTS}/{column}/{shard.number:06d}.parquet"
-
-
-def commit(folder: Folder, plan: Manifest) -> Manifest:
-    """Makes a plan with no gaps the store's manifest. Index parts whose shards did not change are kept."""
-    receipts, parts = folder.list(RECEIPTS), []
-    for column in plan.all_columns:
-        fresh = {shard.number: shard for shard in plan.shards if receipt_path(shard, column) in receipts}
-        for part in (part for part in plan.index if part.column == column):
-            if redone := [fresh.pop(number) for number in part.shards if number in fresh]:
-                part = _write_part(folder, column, redone, part)
-            parts.append(part)
-        added = list(fresh.values())
-        for first in range(0, len(added), SHARDS_PER_PART):
-            parts.append(_write_part(folder, column, added[first : first + SHARDS_PER_PART]))
-    manifest = plan.replace(index=parts)
-    write_manifest(folder, manifest)
-    folder.remove(PLAN)  # Before the files that it names.
-    listed = {path for path, _ in manifest.files()}
-    for path in folder.list().keys() - listed:
-        # Left by an earlier version, or by a plan that changed.
-        if STORE_FILE.fullmatch(path) and path.partition("/")[0] in (INDEX, *plan.all_columns):
-            folder.remove(path)
-    return manifest
-
-
-def write_manifest(folder: Folder, manifest: Manifest) -> None:
-    data = manifest.to_bytes()
-    folder.write(SPARE_MANIFEST, data)
-    folder.write(MANIFEST, data)
+    return write_receipt(folder, plan, shard, column, entry, tar.index())
 
 
 def write_receipt_again(folder: Folder, plan: Manifest, shard: Shard, column: str) -> None:
@@ -180,7 +125,7 @@ def write_receipt_again(folder: Folder, plan: Manifest, shard: Shard, column: st
         tar = _TarWriter(nowhere, shard.number)
         for repeat, record in zip(_repeats(plan, shard), read_records(folder, shard, column), strict=True):
             tar.add(record, repeat)
-    _write_receipt(folder, plan, shard, column, shard.tars[column], tar.index())
+    write_receipt(folder, plan, shard, column, shard.tars[column], tar.index())
 
 
 def _repeats(plan: Manifest, shard: Shard) -> list[bool]:
@@ -254,53 +199,3 @@ def _words(values: Sequence[str]) -> pa.Array:
     codes: dict[str, int] = {}
     indices = [codes.setdefault(value, len(codes)) for value in values]
     return pa.DictionaryArray.from_arrays(pa.array(indices, pa.int32()), pa.array(list(codes), pa.string()))
-
-
-def _job(plan: Manifest, shard: Shard, column: str) -> str:
-    """A hash of all that decides a tar's contents."""
-    episodes = [plan.episode_by_name[piece.episode] for piece in shard.pieces]
-    inputs = [plan.settings, *shard.pieces, *episodes, *([] if column == FRAMES else [plan.columns[column]])]
-    described = [record.model_dump(mode="json") for record in inputs]
-    return xxhash.xxh3_128_hexdigest(json.dumps([described, plan.robot.state, plan.robot.action]).encode())
-
-
-def _write_receipt(folder: Folder, plan: Manifest, shard: Shard, column: str, tar: Tar, table: pa.Table) -> Tar:
-    notes = {"tar": tar.model_dump_json(), "job": _job(plan, shard, column)}
-    folder.write(receipt_path(shard, column), _parquet(table.replace_schema_metadata(notes)))
-    return tar
-
-
-def _write_part(folder: Folder, column: str, shards: Sequence[Shard], old: IndexPart | None = None) -> IndexPart:
-    """Joins the receipts of `shards` with what `old` holds for other shards."""
-    tables = {shard.number: _read_table(folder.read(receipt_path(shard, column))) for shard in shards}
-    if old and (kept := set(old.shards) - tables.keys()):
-        table = _read_table(read_checked(folder, old.path, old))
-        tables |= {number: table.filter(table["shard"].to_numpy() == number) for number in kept}
-    numbers = sorted(tables)
-    data = _parquet(_joined([tables[number] for number in numbers]))
-    part = IndexPart(size=len(data), sha256=hashlib.sha256(data).hexdigest(), column=column, shards=tuple(numbers))
-    folder.write(part.path, data)
-    return part
-
-
-def _joined(tables: Sequence[pa.Table]) -> pa.Table:
-    """A signal that is whole numbers in one episode and has a gap or a fraction in another becomes float64."""
-    kinds = {(column.name, column.type) for table in tables for column in table.schema}
-    mixed = {name for name, count in Counter(name for name, _ in kinds).items() if count > 1}
-    schemas = ([c.with_type(pa.list_(pa.float64())) if c.name in mixed else c for c in t.schema] for t in tables)
-    alike = [table.cast(pa.schema(schema), safe=False) for table, schema in zip(tables, schemas, strict=True)]
-    return pa.concat_tables(alike, promote_options="default")
-
-
-def _read_table(data: bytes) -> pa.Table:
-    return pq.ParquetFile(pa.BufferReader(data)).read().replace_schema_metadata()
-
-
-def _parquet(table: pa.Table) -> bytes:
-    sink = pa.BufferOutputStream()
-    # A list of instructions is long and repeats on every row, so it must stay in the dictionary.
-    texts = [column.name for column in table.schema if pa.types.is_dictionary(column.type)]
-    pq.write_table(
-        table.combine_chunks(), sink, compression="zstd", use_dictionary=texts, dictionary_pagesize_limit=1 << 30
-    )
-    return sink.getvalue().to_pybytes()

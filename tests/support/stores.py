@@ -17,10 +17,11 @@ from evoscene_schemas.chunks import default_key_frames, teacher_frames
 from evoscene_schemas.folder import Folder
 from evoscene_schemas.images import encode_image
 from evoscene_schemas.manifest import FRAMES, WORKSPACE, Column, Episode, Manifest, Piece, Settings, Shard, Source
+from evoscene_schemas.receipts import commit
 from evoscene_schemas.robot import Dimension, Robot
 from evoscene_schemas.rows import Rows
 from evoscene_schemas.teacher import TeacherCard, Weights
-from evoscene_schemas.writer import Features, Frame, PieceData, commit, write_features, write_frames
+from evoscene_schemas.writer import Features, Frame, PieceData, write_features, write_frames
 
 VIEWS = ("head", "left_wrist", "right_wrist")
 
