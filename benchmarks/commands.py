@@ -11,15 +11,14 @@ import numpy as np
 
 from benchmarks import inputs
 from benchmarks.costs import Cost, cost_of
-from benchmarks.rig import panning
+from benchmarks.rig import camera_frames
 from benchmarks.rows import alternate
 from evoscene_client import Client
-from evoscene_schemas.images import resize_image
 from tests.serving.helpers import serving
 from tests.support import sources
 from tests.support.commands import TOY
 from tests.support.hub import fake_hub
-from tests.support.stores import VIEWS, random_episode, write_store
+from tests.support.stores import random_episode, write_store
 from tests.trainer.helpers import run
 
 WIDE = "tests.support.toy_teachers:Wide"
@@ -75,9 +74,7 @@ def requests(folder, scale):
     """A `tiny` policy at 224 px with ten Euler steps, so this is mostly what surrounds the network."""
     write_store(folder / "store", [random_episode(12, size=224)])
     run([folder / "store"], folder / "run", 1, {"model.euler_steps": 10})
-    width = round(320 * scale**0.5)
-    frames = (resize_image(image, width, "stretch")[: width * 3 // 4] for image in panning(1)[0])
-    images = dict(zip(VIEWS, frames, strict=True))
+    images = camera_frames(round(320 * scale**0.5))
     with serving(folder / "run") as port, Client(port=port) as client:
         client.reset()
         [seconds] = alternate(lambda: client.act(images, np.zeros(14), "stack the bowls"), rounds=101)

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from benchmarks.rig import panning
+from benchmarks.rig import camera_frames
 from benchmarks.rows import Row, alternate, fastest, relative_error
 from benchmarks.upstream.policy import UpstreamPolicy, their_precision
 from evoscene_schemas.images import resize_image
@@ -28,10 +28,7 @@ TOKENIZER = byte_tokenizer()
 
 def rows(rig):
     network, spec = _seeded_network(rig, {})
-    cameras = {
-        view: resize_image(image, 320, "stretch")[:240] for view, image in zip(spec.views, panning(1)[0], strict=True)
-    }
-    state = np.array(spec.state.centre)
+    cameras, state = camera_frames(320), np.array(spec.state.centre)
 
     def two_chunks(policy):
         """Normalised. The second stands on a carried prior."""

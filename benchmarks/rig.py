@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
+from evoscene_schemas.images import resize_image
 from evoscene_trainer.overrides import override, preset
 from tests.support import stores
 from tests.support.seeded import seeded_tensor
@@ -27,6 +28,17 @@ def panning(frames):
     """uint8 [frame, view, 224, 224, 3]: real pictures, no two the same."""
     first = real_frame()[0].permute(0, 2, 3, 1).numpy()
     return np.stack([np.roll(first, divmod(number, 224), axis=(1, 2)) for number in range(frames)])
+
+
+def teacher_input(frames):
+    """uint8 [frame, view, 3, 224, 224]."""
+    return torch.from_numpy(panning(frames)).movedim(-1, 2).contiguous()
+
+
+def camera_frames(width):
+    """By view, uint8 [3/4 width, width, 3], as a robot sends them."""
+    pictures = (resize_image(image, width, "stretch")[: width * 3 // 4] for image in panning(1)[0])
+    return dict(zip(stores.VIEWS, pictures, strict=True))
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from benchmarks.rig import panning
+from benchmarks.rig import teacher_input
 from benchmarks.rows import Row, alternate, device_clock, fastest
 from benchmarks.upstream.policy import UpstreamPolicy, their_precision
 from benchmarks.upstream.teachers import upstream_teachers
@@ -61,7 +61,7 @@ def _their_step(rig, shape, step, chunks):
     for unit in (*upstream.towers.qwen_expert.model.layers, model):
         fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=False)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, (0.9, 0.95), weight_decay=0, foreach=True)
-    frames = torch.from_numpy(panning(chunks)).movedim(-1, 2).contiguous()
+    frames = teacher_input(chunks)
     prompt = (torch.from_numpy(array[0, :1]).expand(chunks, -1) for array in (step.words, step.has_word))
     seen = upstream.observation(frames, *prompt, torch.zeros(chunks, 75), torch.bfloat16)
     actions = torch.randn(chunks, shape.horizon, 75, device=rig.device)

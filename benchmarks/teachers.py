@@ -5,13 +5,14 @@ from functools import partial
 import torch
 
 import evoscene_teachers
-from benchmarks.rig import panning, real_frame
+from benchmarks.rig import real_frame, teacher_input
 from benchmarks.rows import Row, alternate, fastest, relative_error
 from benchmarks.upstream.teachers import upstream_teachers
 from evoscene_schemas import codec
 from evoscene_schemas.packing import Packing
 from evoscene_teachers import Speed
 
+TEACHERS = ("pi3", "lingbot-depth")
 TAR_OVERHEAD = 1024  # A header, and padding at most.
 # How far upstream's own autocast moves its features on these weights, for when upstream is not there to be asked.
 AUTOCAST_ERRORS = {"pi3": 6.0e-3, "lingbot-depth": 6.8e-3}
@@ -19,7 +20,7 @@ AUTOCAST_ERRORS = {"pi3": 6.0e-3, "lingbot-depth": 6.8e-3}
 
 def our_teachers(rig, speed):
     weights = rig.teacher_weights()
-    teachers = {name: evoscene_teachers.load(name, weights, rig.device, speed=speed) for name in AUTOCAST_ERRORS}
+    teachers = {name: evoscene_teachers.load(name, weights, rig.device, speed=speed) for name in TEACHERS}
     return lambda frames: {name: teacher(frames) for name, teacher in teachers.items()}
 
 
@@ -29,21 +30,21 @@ def agreement(ours, theirs):
 
 
 def cpu_rows(rig):
-    frame, found = real_frame(), {}
-    sides = {"ours": our_teachers(rig, Speed()), "theirs": rig.upstream and upstream_teachers(rig)}
-    calls = (run and (lambda side=side: found.update({side: sides[side](frame)})) for side, run in sides.items())
-    ours, theirs = alternate(*calls, rounds=3)
+    frame, features, their_features = real_frame(), {}, {}
+    teachers, upstream = our_teachers(rig, Speed()), rig.upstream and upstream_teachers(rig)
+    their_call = upstream and (lambda: their_features.update(upstream(frame)))
+    ours, theirs = alternate(lambda: features.update(teachers(frame)), their_call, rounds=3)
     yield Row.of_rates("teachers-cpu", 1 / ours, theirs and 1 / theirs, "frames/s")
-    if theirs:
-        yield agreement(found["ours"], found["theirs"])
-    yield from size_rows(found["ours"] | {"real dinov2-small": evoscene_teachers.load("dinov2")(frame)})
+    if upstream:
+        yield agreement(features, their_features)
+    yield from size_rows(features | {"real dinov2-small": evoscene_teachers.load("dinov2")(frame)})
 
 
 def size_rows(features):
     self_contained = 2 * (4 * features["pi3"].numel() + features["lingbot-depth"].numel())
     for name in ("int8", "int4"):
         packings = {teacher: Packing(name, *values.shape[1:]) for teacher, values in features.items()}
-        size = sum(packings[teacher].member_bytes + TAR_OVERHEAD for teacher in AUTOCAST_ERRORS)
+        size = sum(packings[teacher].member_bytes + TAR_OVERHEAD for teacher in TEACHERS)
         errors = ", ".join(f"{teacher} {_error(features[teacher][0], packings[teacher]):.2%}" for teacher in features)
         yield Row.of_costs(f"size-{name}", size / 2**20, self_contained / 2**20, "MiB/sample", f"error: {errors}")
 
@@ -51,7 +52,7 @@ def size_rows(features):
 def gpu_rows(rig):
     """Each side takes the same frames from the host, in the batches that suit it best."""
     batches = rig.by_size((8, 16, 32), (1,))
-    frames = torch.from_numpy(panning(batches[-1])).movedim(-1, 2).contiguous()
+    frames = teacher_input(batches[-1])
     frames = frames.pin_memory() if rig.device.type == "cuda" else frames
     few, upstream = frames[: batches[0]], rig.upstream and upstream_teachers(rig)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
