@@ -118,7 +118,8 @@ def lerobot_depth_videos(root, takes):
     for position, camera in enumerate(sources.LEROBOT_CAMERAS):
         share = np.log((takes[0].depth[:-1, position] + 3.5) / 3.51) / np.log(13.5 / 3.51)
         codes, key = np.rint(share * 4095).clip(0, 4095).astype(np.uint16), f"{camera}_depth"
-        lossless = {"x265-params": "lossless=1:log-level=none"}
+        # With B-frames, x265 leaves the timestamps of so short a clip unset.
+        lossless = {"x265-params": "lossless=1:bframes=0:log-level=none"}
         path = root / f"videos/{key}/chunk-000/file-000.mp4"
         sources.write_video(path, codes, codec="libx265", source="gray12le", pixels="gray12le", options=lossless)
         feature = {key: {"dtype": "video", "info": {"video.is_depth_map": True}}}

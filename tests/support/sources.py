@@ -160,7 +160,9 @@ def robotwin_zarr(root, takes):
 
 def write_video(path, frames, fps=30, codec="libx264", source="rgb24", pixels="yuv420p", options=None, container=None):
     path.parent.mkdir(parents=True, exist_ok=True)
-    quality = {"libx264": {"crf": "15", "g": "12"}, "libsvtav1": {"g": "2", "preset": "12"}, "mpeg4": {"qmax": "3"}}
+    # With several threads, x264 now and then writes other bytes for the same frames, which counts as a changed source.
+    x264 = {"crf": "15", "g": "12", "threads": "1"}
+    quality = {"libx264": x264, "libsvtav1": {"g": "2", "preset": "12"}, "mpeg4": {"qmax": "3"}}
     with av.open(str(path), "w", options=container or {}) as file:
         stream = file.add_stream(codec, Fraction(fps), quality.get(codec, {}) | (options or {}))
         stream.pix_fmt = pixels
