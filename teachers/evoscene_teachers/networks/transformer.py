@@ -1,5 +1,6 @@
 """The one transformer block of all three networks, and its layers."""
 
+import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ MLP_RATIO = 4
 
 Tokens = Float[Tensor, "sequence token width"]
 Heads = Float[Tensor, "sequence token head 64"]
+HAS_ONEDNN = torch.backends.mkldnn.is_available()
 
 
 class Linear(nn.Module):
@@ -25,7 +27,11 @@ class Linear(nn.Module):
         self.bias = nn.Buffer(bias.to(weights.dtype))
 
     def forward(self, x: Tensor, outputs: slice = slice(None)) -> Tensor:
-        return F.linear(x.to(self.weight.dtype), self.weight[outputs], self.bias[outputs])
+        x, weight, bias = x.to(self.weight.dtype), self.weight[outputs], self.bias[outputs]
+        if HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32:
+            # `F.linear` would call MKL, which is half as fast on AMD's CPUs with AVX-512.
+            return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return F.linear(x, weight, bias)
 
 
 class Norm(nn.Module):
