@@ -1,23 +1,30 @@
-# Every target does its own set-up, into .venv.
-PYTHON ?= python3
+# Every target does its own set-up, into .venv, with the Python that .python-version names.
+VERSION := $(shell cat .python-version)
 BIN := .venv/bin
-INSTALLED := .venv/installed
+INSTALLED := .venv/installed-$(VERSION)
 TOOLS := .venv/tools-installed
+UV ?= $(or $(shell command -v uv),.uv/bin/uv)
+INSTALL := $(UV) pip install --quiet --python $(BIN)/python --constraint constraints.txt
 
-.PHONY: install demo test test-slow lint closed-loop bench bench-gpu
+.PHONY: install demo test test-slow lint closed-loop bench bench-gpu bench-null-gpu
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --upgrade "pip>=25.1"
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
+# For a machine without uv. Any Python will do, and outside this folder pyenv does not insist on ours.
+.uv/bin/uv:
+	cd / && python3 -m venv "$(CURDIR)/.uv"
+	.uv/bin/python -m pip install --quiet --constraint constraints.txt uv
+
+# uv finds that Python on the machine, or else fetches it.
+$(INSTALLED): pyproject.toml constraints.txt | $(filter .uv/bin/uv,$(UV))
+	$(BIN)/python --version 2>/dev/null | grep -q '^Python $(VERSION)\.' || $(UV) venv --quiet --clear --python $(VERSION) .venv
+	$(INSTALL) --editable .
 	touch $@
 
 $(TOOLS): $(INSTALLED)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --group dev
-	# The tests talk to the server through openpi's own client, whose pin on an old NumPy does not matter to them.
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps openpi-client
+	$(INSTALL) --group dev
+	@# The tests talk to the server through openpi's own client, whose pin on an old NumPy does not matter to them.
+	$(INSTALL) --no-deps openpi-client
 	touch $@
 
 demo: $(INSTALLED)
@@ -42,3 +49,6 @@ bench: $(INSTALLED)
 
 bench-gpu: $(INSTALLED)
 	$(BIN)/python -m benchmarks gpu --upstream "$(UPSTREAM)"
+
+bench-null-gpu: $(INSTALLED)
+	$(BIN)/python -m benchmarks null-gpu

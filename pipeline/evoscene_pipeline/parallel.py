@@ -8,10 +8,6 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import islice, repeat
-from typing import TypeVar
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 def cpu_count() -> int:
@@ -19,7 +15,7 @@ def cpu_count() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def map_in_processes(function: Callable[[T], R], items: Sequence[T], worthwhile: int) -> Generator[R, None, None]:
+def map_in_processes[T, R](function: Callable[[T], R], items: Sequence[T], worthwhile: int) -> Generator[R]:
     """In order. Processes, because h5py and the readers' own Python hold the interpreter's lock."""
     workers = min(cpu_count(), len(items) // worthwhile)
     if workers < 2:
@@ -32,7 +28,9 @@ def map_in_processes(function: Callable[[T], R], items: Sequence[T], worthwhile:
         pool.shutdown(cancel_futures=True)
 
 
-def map_ahead(pool: ThreadPoolExecutor, function: Callable[[T], R], items: Iterable[T], ahead: int) -> Iterator[R]:
+def map_ahead[T, R](
+    pool: ThreadPoolExecutor, function: Callable[[T], R], items: Iterable[T], ahead: int
+) -> Iterator[R]:
     """In order, and unlike `pool.map` with a bounded number of results in memory."""
     running: deque[Future[R]] = deque()
     try:
@@ -47,7 +45,7 @@ def map_ahead(pool: ThreadPoolExecutor, function: Callable[[T], R], items: Itera
             future.cancel()
 
 
-def read_ahead(items: Iterator[T], ahead: int) -> Iterator[T]:
+def read_ahead[T](items: Iterator[T], ahead: int) -> Iterator[T]:
     """Runs an iterator in a thread of its own."""
     with ThreadPoolExecutor(1) as thread:
         for found in map_ahead(thread, lambda count: list(islice(items, count)), repeat(1), ahead):

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from io import BytesIO
 from itertools import product
-from typing import TypeVar
 
 import numpy as np
 from jaxtyping import UInt8
@@ -16,7 +15,6 @@ from evoscene_schemas.manifest import FRAMES, Episode
 from evoscene_schemas.store import Store
 
 TILE, LABEL = 160, 18
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -74,7 +72,7 @@ def encoded(picture: UInt8[np.ndarray, "height width 3"], kind: str) -> bytes:
     return data.getvalue()
 
 
-def _spread(items: Sequence[T], count: int) -> list[T]:
+def _spread[T](items: Sequence[T], count: int) -> list[T]:
     """The middle of each of `count` equal stretches."""
     count = min(count, len(items))
     return [items[(2 * position + 1) * len(items) // (2 * count)] for position in range(count)]

@@ -42,7 +42,7 @@ class Runner(ExitStack):
             raise EvoSceneError(f"Ray gave no result for {len(pending)} shards. Run the command again.")
         return bad_episodes
 
-    def _outcomes(self, job: Job, progress: Progress) -> Generator[Outcome, None, None]:
+    def _outcomes(self, job: Job, progress: Progress) -> Generator[Outcome]:
         if self.use_ray:
             from evoscene_pipeline import ray_stages  # Only after `cluster` has set Ray's environment.
 

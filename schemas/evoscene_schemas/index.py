@@ -95,7 +95,7 @@ class Index:
             joined[rows] = np.concatenate([_matrix(table[f"signal/{key}"]) for key in keys], axis=1)
         if len(broken := np.flatnonzero(~np.isfinite(joined).all(axis=1))):
             raise EvoSceneError(
-                f"{', '.join(keys)} is not finite at {self.locate(broken[0])} of {self._folder}. Choose other signals."
+                f"{', '.join(keys)} is not finite at {self.locate(int(broken[0]))} of {self._folder}. Choose other signals."
             )
         return joined
 
@@ -116,7 +116,9 @@ class Index:
             settings = self._manifest.settings
             count = 1 + len(settings.views) if column == FRAMES else 1
             dtypes = {"offset": np.uint64, "length": np.uint32, "checksum": np.uint64}
-            arrays = {name: np.empty((self.rows, count), dtype) for name, dtype in dtypes.items()}
+            arrays: dict[str, np.ndarray] = {
+                name: np.empty((self.rows, count), dtype) for name, dtype in dtypes.items()
+            }
             for rows, table in self._parts(column, list(arrays)):
                 for name, array in arrays.items():
                     array[rows] = _matrix(table[name])[:, :count]

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from pydantic import BaseModel, ValidationError
@@ -13,8 +12,6 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from evoscene_schemas.errors import EvoSceneError
-
-Config = TypeVar("Config", bound=BaseModel)
 
 ZIP_MAGIC = b"PK\x03\x04"
 
@@ -74,7 +71,7 @@ class Checkpoint:
         copy = torch.empty(shape, dtype=torch.float32)
         return copy if copy.is_meta else copy.copy_(tensor.detach())
 
-    def config(self, schema: type[Config]) -> Config:
+    def config[Config: BaseModel](self, schema: type[Config]) -> Config:
         if self.model_config is None:
             raise self.error("it has no model_config")
         try:

@@ -36,7 +36,7 @@ class OwnTeacher:
     def find(cls, reference: str, weights: Where) -> "OwnTeacher":
         kind = _import_class(reference)
         name = getattr(kind, "name", re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "-", kind.__name__).lower())
-        parameter = inspect.signature(kind).parameters.get("weights")
+        parameter = _signature(kind).parameters.get("weights")
         if name not in weights:
             if parameter and parameter.default is parameter.empty:
                 raise EvoSceneError(f"The teacher {reference} needs weights. Pass --weights {name}=WHERE.")
@@ -51,7 +51,7 @@ class OwnTeacher:
     def create(self) -> Teacher:
         arguments = {} if self.where is None else {"weights": self.where}
         try:
-            inspect.signature(self.kind).bind(**arguments)
+            _signature(self.kind).bind(**arguments)
         except TypeError as error:
             raise EvoSceneError(
                 f"The teacher {self.name} cannot be created: {error}. Give every parameter but `weights` a default."
@@ -98,13 +98,20 @@ class OwnTeacher:
                 'as in: input_size = 224; grid = (16, 16); width = 384; licence = "MIT".'
             )
         declared = {field: getattr(teacher, field) for field in DECLARATIONS if field != "name"}
-        networks = (self.name,) if "weights" in inspect.signature(self.kind).parameters else ()
+        networks = (self.name,) if "weights" in _signature(self.kind).parameters else ()
         try:
             return Outline.model_validate({**declared, "name": self.name, "networks": networks}, strict=True)
         except ValidationError as error:
             raise EvoSceneError(
                 f"The teacher {self.name} has a wrong declaration ({explain(error)}). Correct it in its class."
             ) from error
+
+
+def _signature(kind: type[Teacher]) -> inspect.Signature:
+    """Leaves annotations unevaluated: they may use names that are imported only for type checkers."""
+    from annotationlib import Format  # Here, so that the built-in teachers still load on Python 3.12.
+
+    return inspect.signature(kind, annotation_format=Format.FORWARDREF)
 
 
 def _undeclared(teacher: Teacher | type[Teacher]) -> list[str]:

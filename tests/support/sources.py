@@ -165,10 +165,10 @@ def write_video(path, frames, fps=30, codec="libx264", source="rgb24", pixels="y
     quality = {"libx264": x264, "libsvtav1": {"g": "2", "preset": "12"}, "mpeg4": {"qmax": "3"}}
     with av.open(str(path), "w", options=container or {}) as file:
         stream = file.add_stream(codec, Fraction(fps), quality.get(codec, {}) | (options or {}))
-        stream.pix_fmt = pixels
+        stream.codec_context.pix_fmt = pixels
         for position, frame in enumerate(frames):
             if position == 0:
-                stream.height, stream.width = frame.shape[:2]
+                stream.codec_context.height, stream.codec_context.width = frame.shape[:2]
             file.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), source)))
         file.mux(stream.encode())
 

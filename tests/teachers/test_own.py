@@ -141,3 +141,9 @@ def test_a_reference_to_nothing(reference, message):
     write()
     with pytest.raises(EvoSceneError, match=message):
         outline(reference)
+
+
+def test_an_annotation_may_use_a_name_that_only_type_checkers_import():
+    reference = write(DECLARED + ENCODE + "def __init__(self, weights: Unimported | None = None): super().__init__()\n")
+    assert outline(reference).networks == ("my-own",)
+    assert load(reference)(IMAGES).shape[2:] == (4, 3)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -16,7 +16,6 @@ from tqdm import tqdm
 from evoscene_schemas.errors import EvoSceneError
 
 PATIENCE = timedelta(hours=1)  # A rank may be downloading weights, compiling or writing to a slow disk.
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class Ranks:
             dist.all_reduce(values)
         return values
 
-    def exchange(self, value: T) -> list[T]:
+    def exchange[T](self, value: T) -> list[T]:
         """Every rank's value, once all have arrived here."""
         values = [value] * self.count
         if self.count > 1:
@@ -78,6 +77,7 @@ def join_ranks(device_type: str) -> Iterator[Ranks]:
         yield Ranks(device)
         return
     dist.init_process_group(dist.get_default_backend_for_device(device), timeout=PATIENCE)
-    yield Ranks(device, dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=PATIENCE))
+    side_channel = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=PATIENCE))  # Every rank is in it.
+    yield Ranks(device, dist.get_rank(), dist.get_world_size(), side_channel)
     # Not after an error: the other ranks may be inside a collective, and this would wait for them.
     dist.destroy_process_group()

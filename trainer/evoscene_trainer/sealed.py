@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import xxhash
 
@@ -12,7 +12,6 @@ from evoscene_schemas.record import Record
 
 FORMAT_VERSION = 1
 PARTIAL = ".partial"
-R = TypeVar("R", bound=Record)
 
 
 def flush(path: Path) -> None:
@@ -44,7 +43,7 @@ def write_sealed(path: Path, record: Record) -> None:
     write_whole(path, json.dumps({**body, "checksum": _checksum(body)}, indent=1, ensure_ascii=False))
 
 
-def read_sealed(path: Path, kind: type[R], remedy: str) -> R:
+def read_sealed[R: Record](path: Path, kind: type[R], remedy: str) -> R:
     try:
         body = json.loads(path.read_bytes())
         if body.pop("checksum") != _checksum(body):

@@ -35,7 +35,7 @@ def mean(values: ArrayLike) -> Interval:
 
 def auroc(calm: ArrayLike, disturbed: ArrayLike) -> Interval:
     """The chance that a disturbed chunk scores above a calm one. The bootstrap keeps each layout's two together."""
-    wins = (1 + np.sign(np.subtract.outer(disturbed, calm))) / 2
+    wins = (1 + np.sign(np.asarray(disturbed, float)[:, None] - np.asarray(calm, float))) / 2
     shares = np.random.default_rng(0).multinomial(len(wins), np.full(len(wins), 1 / len(wins)), RESAMPLES) / len(wins)
     low, high = np.quantile((shares @ wins * shares).sum(axis=1), [0.025, 0.975]).tolist()
     return Interval(float(wins.mean()), low, high)

@@ -3,18 +3,16 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from evoscene_pipeline.sources.recording import BadInput, reading
-
-T = TypeVar("T")
 
 
 def read_json(path: Path) -> Any:
     return _parse(path, _text(path), first_line=1)
 
 
-def read_lines(path: Path, take: Callable[[Any], T]) -> list[T]:
+def read_lines[T](path: Path, take: Callable[[Any], T]) -> list[T]:
     """`take` picks what is needed from each line's object."""
     taken = []
     # Not `splitlines`, which also splits at characters that JSON allows inside a string.

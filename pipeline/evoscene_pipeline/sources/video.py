@@ -43,7 +43,7 @@ def _timeline(path: Path, exact: bool, size: int, _changed: int) -> Timeline:
     # Allowing no codec stops FFmpeg from decoding a frame just to describe the stream.
     with av.open(f"file:{path}", options={**_CONTAINERS, "codec_whitelist": "none"}) as container:
         stream = container.streams.video[0]
-        check_size(path, stream.height, stream.width)
+        check_size(path, stream.codec_context.height, stream.codec_context.width)
         index = [(entry.timestamp, entry.pos + entry.size, entry.is_discard) for entry in stream.index_entries]
         if index and (needed := max(end for _, end, _ in index)) > size:
             raise BadInput(f"{path} is cut short: it has {size:,} bytes and should have at least {needed:,}")

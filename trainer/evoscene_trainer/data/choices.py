@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from evoscene_schemas.chunks import default_key_frames
 from evoscene_schemas.errors import EvoSceneError
@@ -13,7 +12,6 @@ from evoscene_schemas.teacher import Role, TeacherCard
 from evoscene_trainer.config import Config
 
 USUAL_VIEWS = ("head", "left_wrist", "right_wrist")  # The order that LingBot-VLA was trained with.
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class Signals:
     dimensions: tuple[Dimension, ...]
 
 
-def agreed(stores: Sequence[Store], what: str, value: Callable[[Store], T], remedy: str) -> T:
+def agreed[T](stores: Sequence[Store], what: str, value: Callable[[Store], T], remedy: str) -> T:
     first = value(stores[0])
     for store in stores[1:]:
         if (other := value(store)) != first:

@@ -25,7 +25,7 @@ def fit(values: Column, extremes: tuple[float, float], method: Normalisation) ->
     if highest - lowest <= EPSILON * max(1, abs(highest)):
         return (lowest + highest) / 2, 0.0
     if method == "meanstd":
-        centre, spread = values.mean(dtype=np.float64), values.std(dtype=np.float64) + EPSILON
+        centre, spread = float(values.mean(dtype=np.float64)), float(values.std(dtype=np.float64)) + EPSILON
     else:
         low, high = np.quantile(values, [0.01, 0.99]).tolist() if method == "bounds_99" else extremes
         spread = (high - low + EPSILON) / 2

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +21,6 @@ from evoscene_trainer.policy.expert import Flow
 from evoscene_trainer.policy.network import PolicyNetwork, Prefix, Scene
 
 TIME_FLOOR = 0.1  # Bounds the scene loss's weight of 1 / time².
-T = TypeVar("T")
 
 
 class Outcome(NamedTuple):
@@ -162,6 +161,6 @@ class Objective(nn.Module):
             yield slice(step * lanes, (step + 1) * lanes), observed
 
 
-def recomputed(function: Callable[..., T], *arguments: object) -> T:
+def recomputed[T](function: Callable[..., T], *arguments: object) -> T:
     """Keeps none of the call's activations. Nothing in the model is random, so no generator state is kept either."""
     return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)

@@ -1,16 +1,12 @@
 """Records a function's kernels once, and launches them all with one call."""
 
 from collections.abc import Callable
-from typing import Generic, TypeVar
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-In = TypeVar("In")
-Out = TypeVar("Out")
 
-
-class CudaGraph(Generic[In, Out]):
+class CudaGraph[In, Out]:
     """For nests of tensors with the example's shapes. The function must neither read a value back nor be random."""
 
     def __init__(self, function: Callable[[In], Out], example: In) -> None:
