@@ -14,7 +14,7 @@ from evoscene_pipeline.adopt import adopt, split_sources
 from evoscene_pipeline.job import Job
 from evoscene_pipeline.planning import is_current, listing, make_plan
 from evoscene_pipeline.request import Request
-from evoscene_pipeline.sizing import count_frames, readable, sampled_record_bytes, tar_bytes
+from evoscene_pipeline.sizing import count_frames, gpu_needs, readable, sampled_record_bytes, tar_bytes
 from evoscene_pipeline.sources.discovery import Finder
 from evoscene_pipeline.stages import Runner
 from evoscene_pipeline.survey import Problem, Survey, describe_problems, survey
@@ -40,13 +40,17 @@ def build(request: Request) -> Manifest:
         settings = request.settings(base.settings if base else None)
         scratch = _scratch(request, folder)
         found = examine(request, base, settings, scratch)
+        on_cluster = bool(request.ray_address)
+        gpus = 0 if on_cluster else _local_gpus()  # A cluster's workers each check their own.
         columns, recipes = prepared_columns(request, base, settings)
         while True:
             plan = make_plan(folder, base, found, settings, columns, request.shard_megabytes)
             entries = {name: offer.entry for name, offer in found.offers.items()}
-            job = Job(folder.address, plan, entries, request.choices, recipes, on_cluster=bool(request.ray_address))
+            job = Job(folder.address, plan, entries, request.choices, recipes, on_cluster, request.compile)
             _check_other_columns(folder, job)
             _check_room(folder, job, found)
+            if job.todo() and (gpus or on_cluster):
+                say(gpu_needs(plan))
             workspace.save_plan(folder, plan)
             bad_episodes = runner.run(job)
             base = workspace.load_plan(folder)
@@ -82,6 +86,12 @@ def examine(request: Request, base: Manifest | None, settings: Settings, scratch
 
 def say(message: str) -> None:
     print(message, file=sys.stderr)
+
+
+def _local_gpus() -> int:
+    from evoscene_schemas.devices import gpu_count  # It imports torch, which the checks on the episodes do without.
+
+    return gpu_count()
 
 
 def _scratch(request: Request, folder: Folder) -> Path:

@@ -30,19 +30,24 @@ def _flag(name: str, text: str) -> typer.models.OptionInfo:
     return typer.Option(name, help=text)
 
 
+TeachersOption = Annotated[
+    list[str] | None,
+    _option("NAME", "pi3, pi3x, lingbot-depth, dinov2 or module:Class. Default: pi3 and lingbot-depth."),
+]
+WeightsOption = Annotated[
+    list[str] | None, _option("NETWORK=WHERE", "A Hub id or a path, for a teacher or moge. Default: the official.")
+]
+NoCompileOption = Annotated[bool, _flag("--no-compile", "Run the teachers uncompiled on a GPU, which is slower.")]
+
+
 @app.command()
 def build_teachers(
     sources: Annotated[
         list[str], typer.Argument(metavar="SOURCE...", help="Folders, archives, globs, Hub datasets, or a store.")
     ],
     out: Annotated[str, _option("STORE", "A new or empty folder, or a store to continue or add to.")],
-    teacher: Annotated[
-        list[str] | None,
-        _option("NAME", "pi3, pi3x, lingbot-depth, dinov2 or module:Class. Default: pi3 and lingbot-depth."),
-    ] = None,
-    weights: Annotated[
-        list[str] | None, _option("NETWORK=WHERE", "A Hub id or a path, for a teacher or moge. Default: the official.")
-    ] = None,
+    teacher: TeachersOption = None,
+    weights: WeightsOption = None,
     stride: Annotated[int | None, _option("N", "Run the teachers on every Nth frame and the last. Default: 1.")] = None,
     key_frames: Annotated[
         str | None, _option("15,35,50", "Offsets of the future targets. The last is the horizon.")
@@ -74,6 +79,7 @@ def build_teachers(
         str | None, typer.Option(metavar="ADDRESS", envvar="RAY_ADDRESS", help="An existing Ray cluster.")
     ] = None,
     no_ray: Annotated[bool, _flag("--no-ray", "Work in this one process, on one device.")] = False,
+    no_compile: NoCompileOption = False,
 ) -> None:
     """Builds a store from episodes. Run it again to continue, or to add episodes or a teacher."""
     # Teachers on a CPU share its cores with the decoding, which threads that spin while they wait would starve.
@@ -110,6 +116,7 @@ def build_teachers(
             skip_bad_episodes=skip_bad_episodes,
             shard_megabytes=shard_size,
             scratch=scratch,
+            compile=not no_compile,
             use_ray=not no_ray,
             ray_address=None if ray_address == "local" else ray_address,
         )
@@ -122,6 +129,32 @@ def build_teachers(
 
             build(request)
             inspect(out)
+
+
+@app.command()
+def doctor(
+    teacher: TeachersOption = None,
+    weights: WeightsOption = None,
+    stride: Annotated[int, typer.Option(min=1, metavar="N", help="The stride that you will build with.")] = 1,
+    frames_from: Annotated[
+        str | None, _option("STORE", "Try the teachers on this store's frames. Default: a drawn scene.")
+    ] = None,
+    no_compile: NoCompileOption = False,
+) -> None:
+    """Checks this machine for building and training, and says what to mend."""
+    with plain_errors():
+        from evoscene_pipeline.doctor import examine_machine
+        from evoscene_pipeline.request import Request
+
+        request = Request(
+            sources=(),
+            out="",
+            teachers=tuple(teacher or Request.teachers),
+            weights=_weights(weights),
+            compile=not no_compile,
+        )
+        if not examine_machine(request, stride, frames_from):
+            raise typer.Exit(1)
 
 
 @app.command()

@@ -44,7 +44,7 @@ def loopback_environment() -> Iterator[Path]:
 
 @contextmanager
 def connected(address: str | None) -> Iterator[None]:
-    import torch
+    from evoscene_schemas.devices import gpu_count
 
     with ExitStack() as stack:
         if address:
@@ -58,7 +58,7 @@ def connected(address: str | None) -> Iterator[None]:
                 "_temp_dir": str(stack.enter_context(loopback_environment())),
                 "include_dashboard": False,
                 "num_cpus": cpu_count(),
-                "num_gpus": torch.cuda.device_count(),
+                "num_gpus": gpu_count(),
                 "object_store_memory": _OBJECT_STORE_BYTES,
             }
         import ray

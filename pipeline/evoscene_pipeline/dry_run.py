@@ -13,13 +13,14 @@ from evoscene_pipeline.adopt import available, split_sources
 from evoscene_pipeline.build import examine
 from evoscene_pipeline.planning import make_plan
 from evoscene_pipeline.request import Request
-from evoscene_pipeline.sizing import count_frames, readable, sampled_record_bytes, tar_bytes
-from evoscene_pipeline.summary import chunk_line, overview, table
+from evoscene_pipeline.sizing import count_frames, gpu_needs, readable, sampled_record_bytes, tar_bytes
+from evoscene_pipeline.summary import chunk_line, overview
 from evoscene_pipeline.survey import Offer
 from evoscene_pipeline.teachers import outlined_columns
 from evoscene_schemas.chunks import usable_starts
 from evoscene_schemas.folder import Folder
 from evoscene_schemas.manifest import FRAMES, Manifest
+from evoscene_schemas.text import table
 
 IMAGE_SAMPLES = 64
 SAMPLES_PER_SECOND = 260  # LingBot-VLA's published rate on 8 GPUs.
@@ -51,6 +52,7 @@ def dry_run(request: Request) -> str:
         "",
         *([] if base else _alternatives(plan, found.offers, record_bytes)),
         _bandwidth(plan, sizes[FRAMES] / sum(episode.length for episode in plan.episodes)),
+        gpu_needs(plan),
         f"Dry run: {left} of {len(plan.shards)} shards would be built in {folder}. Nothing was written.",
     ]
     return "\n".join(lines)

@@ -25,6 +25,7 @@ class Job:
     choices: Choices
     teachers: Mapping[str, TeacherRecipe]  # By column.
     on_cluster: bool = False  # Then a worker may see other files than the driver did.
+    compile: bool = True  # The built-in teachers, on a GPU.
 
     def missing(self, shard: Shard) -> list[str]:
         frames = [] if FRAMES in shard.tars else [FRAMES]
@@ -38,7 +39,23 @@ class Job:
 
 
 @dataclass(frozen=True)
+class GpuTime:
+    """In seconds. What is not busy was spent waiting for frames or for the disk."""
+
+    busy: float = 0
+    total: float = 0
+
+    def __add__(self, other: "GpuTime") -> "GpuTime":
+        return GpuTime(self.busy + other.busy, self.total + other.total)
+
+    @property
+    def waiting_share(self) -> float:
+        return max(0, 1 - self.busy / self.total)
+
+
+@dataclass(frozen=True)
 class Outcome:
     shard: Shard  # With the tars that exist now.
     bad_episodes: Mapping[str, str] = field(default_factory=dict)  # The other shards can go on.
     failure: str | None = None  # The build must stop.
+    gpu_time: GpuTime = field(default_factory=GpuTime)

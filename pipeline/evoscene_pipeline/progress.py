@@ -7,11 +7,12 @@ from collections.abc import Mapping
 
 from tqdm import tqdm
 
-from evoscene_pipeline.job import Job
+from evoscene_pipeline.job import GpuTime, Job
 from evoscene_schemas.manifest import FRAMES
 
 LOG_FILE_SECONDS = 30
 PATIENCE_SECONDS = 60
+NOTABLE_WAITING = 0.2
 
 
 class Progress:
@@ -22,6 +23,7 @@ class Progress:
         self.done: Counter[str] = Counter()
         for shard in job.plan.shards:
             self.total.update(dict.fromkeys(job.missing(shard), job.records(shard)))
+        self.gpu_time = GpuTime()
         self.columns = [column for column in self.total if column != FRAMES]
         self.moved_at, self.patience = time.monotonic(), PATIENCE_SECONDS
         self.bar = tqdm(
@@ -43,8 +45,10 @@ class Progress:
         done = Counter({column: min(count, self.total[column]) for column, count in done.items()})
         if done != self.done:
             self.done, self.moved_at, self.patience = done, time.monotonic(), PATIENCE_SECONDS
-        if self.total[FRAMES]:
-            self.bar.set_postfix_str(f"{self.done[FRAMES] / self.total[FRAMES]:.0%} decoded", refresh=False)
+        notes = [f"{self.done[FRAMES] / self.total[FRAMES]:.0%} decoded"] if self.total[FRAMES] else []
+        if self.gpu_time.total:
+            notes.append(f"GPUs waiting {self.gpu_time.waiting_share:.0%}")
+        self.bar.set_postfix_str(", ".join(notes), refresh=False)
         self.bar.update(self._frames(self.done) - self.bar.n)
 
     def stalled_for(self) -> float | None:
@@ -59,6 +63,12 @@ class Progress:
 
     def close(self) -> None:
         self.bar.close()
+        if self.gpu_time.total:
+            share = self.gpu_time.waiting_share
+            advice = " More CPU cores for each GPU, or a faster disk, would shorten the build." * (
+                share > NOTABLE_WAITING
+            )
+            self.say(f"The GPUs waited for {share:.0%} of their time.{advice}")
 
     def _frames(self, counts: Counter[str]) -> int:
         return sum(counts[column] for column in self.columns) // len(self.columns)

@@ -23,7 +23,7 @@ from evoscene_schemas.manifest import FRAMES
 from evoscene_schemas.receipts import PLAN
 
 MAX_TRIES = 3
-CPUS_PER_GPU = 3  # For reading, decoding and hashing beside each teacher.
+CPUS_PER_GPU = 2  # For reading, decoding and hashing beside each teacher.
 SHARDS_PER_GPU = 2
 
 Row = dict[str, Any]

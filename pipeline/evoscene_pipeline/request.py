@@ -37,6 +37,7 @@ class Request:
     skip_bad_episodes: bool = False
     shard_megabytes: float = 1000
     scratch: Path | None = None
+    compile: bool = True
     use_ray: bool = True
     ray_address: str | None = None
 

@@ -17,6 +17,9 @@ from evoscene_schemas.manifest import FRAMES, Manifest, Settings, Shard
 from evoscene_schemas.packing import NO_FEATURES
 from evoscene_schemas.writer import frame_infos, frame_record
 
+# For a frame of three views: CPU time as measured in the two stages, and the default teachers' time as modelled.
+DECODING_CPU_SECONDS, FEEDING_CPU_SECONDS, H100_SECONDS = 9.6e-3, 12.7e-3, 6.4e-3
+
 
 def sampled_record_bytes(offers: Sequence[Offer], choices: Choices, settings: Settings, samples: int) -> float:
     """The mean size of a `frames` record, from one random frame in each of `samples` equal stretches."""
@@ -78,3 +81,17 @@ def _record_sizes(work: tuple[Entry, str, list[int]], choices: Choices, settings
 
 def _in_tar(size: int) -> int:
     return tarfile.BLOCKSIZE + size + -size % tarfile.BLOCKSIZE
+
+
+def cores_per_gpu(stride: int) -> float:
+    """Every frame is decoded, but only one in `stride` takes the GPU's time."""
+    return (stride * DECODING_CPU_SECONDS + FEEDING_CPU_SECONDS) / H100_SECONDS
+
+
+def gpu_needs(plan: Manifest) -> str:
+    written = sum(plan.packing(column).member_bytes for column in plan.columns) / H100_SECONDS
+    cores = cores_per_gpu(plan.settings.stride)
+    return (
+        f"At the pace of Pi3 and LingBot-Depth on an H100, each GPU needs about {cores:.1f} CPU cores and "
+        f"{readable(written)}/s of writing. These are estimates."
+    )

@@ -1,5 +1,6 @@
 """Runs a job's shards through both stages, in this process or on Ray."""
 
+import platform
 import traceback
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
@@ -38,6 +39,7 @@ class Runner(ExitStack):
                     raise EvoSceneError(outcome.failure)
                 bad_episodes = {**outcome.bad_episodes, **bad_episodes}
                 pending.discard(outcome.shard.number)
+                progress.gpu_time += outcome.gpu_time
         if pending:
             raise EvoSceneError(f"Ray gave no result for {len(pending)} shards. Run the command again.")
         return bad_episodes
@@ -59,7 +61,11 @@ def make_stage(name: str, job: Job, advance: Advance) -> Stage:
         return FramesStage(job, advance)
     from evoscene_pipeline.teacher_stage import TeacherStage  # The decoding workers do without torch.
 
-    return TeacherStage(job, advance)
+    try:
+        return TeacherStage(job, advance)
+    except EvoSceneError as error:  # Ray would only say that a worker died.
+        failure = f"On {platform.node()}: {error}"
+        return lambda shard: Outcome(shard, failure=failure)
 
 
 def attempt(stage: Stage, shard: Shard) -> Outcome:

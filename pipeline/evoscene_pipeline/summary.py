@@ -1,7 +1,7 @@
 """A store in a few lines of text, or as JSON."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from evoscene_pipeline.sizing import readable
 from evoscene_schemas.folder import Folder
 from evoscene_schemas.index import Index
 from evoscene_schemas.manifest import FORMAT_VERSION, FRAMES, Manifest
+from evoscene_schemas.text import table
 
 
 def overview(manifest: Manifest) -> Iterator[str]:
@@ -87,8 +88,3 @@ def as_json(folder: Folder, manifest: Manifest) -> dict[str, Any]:
         "skipped": manifest.skipped,
         "missing_files": [path for path, _ in manifest.files() if path not in found],
     }
-
-
-def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

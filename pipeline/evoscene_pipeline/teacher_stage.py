@@ -9,6 +9,8 @@ Each step works a few batches ahead of the next, so the device need not wait and
 import json
 import math
 import platform
+import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -23,10 +25,11 @@ from jaxtyping import Float, UInt8
 from torch import Tensor
 
 import evoscene_teachers
-from evoscene_pipeline.job import Advance, Job, Outcome
+from evoscene_pipeline.job import Advance, GpuTime, Job, Outcome
 from evoscene_pipeline.parallel import map_ahead, read_ahead
 from evoscene_pipeline.planning import column_differences
 from evoscene_schemas import codec
+from evoscene_schemas.devices import choose_device, compiler_errors, describe_device
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.folder import Folder
 from evoscene_schemas.images import decode_depth, decode_image
@@ -35,6 +38,7 @@ from evoscene_schemas.manifest import FRAMES, Shard
 from evoscene_schemas.rows import FrameInfo, depth_member, image_member
 from evoscene_schemas.tars import read_records
 from evoscene_schemas.writer import Features, write_features
+from evoscene_teachers.speed import WITHOUT_COMPILER
 
 FRAMES_PER_BATCH = {"cuda": 16, "cpu": 2}
 DECODING_THREADS = 3
@@ -56,7 +60,28 @@ class _Result:
     infos: Sequence[FrameInfo]
     packed: UInt8[Tensor, "frame row_bytes"]
     errors: Float[Tensor, "frame 2"]
-    copied: torch.cuda.Event | None = None  # The tensors may be read once this has passed.
+    started: torch.cuda.Event | None
+    copied: torch.cuda.Event | None  # The tensors may be read once this has passed.
+
+
+class _GpuClock:
+    """Adds up the GPU's own time for each batch, and the time from one batch's end to the next's."""
+
+    def __init__(self) -> None:
+        self._time, self._lock = GpuTime(), threading.Lock()
+        self._last: float | None = None
+
+    def add(self, busy: float) -> None:
+        with self._lock:
+            now = time.monotonic()
+            if self._last is not None:  # The first batch waits for the start-up and the compiler.
+                self._time += GpuTime(busy, now - self._last)
+            self._last = now
+
+    def take(self) -> GpuTime:
+        with self._lock:
+            taken, self._time = self._time, GpuTime()
+        return taken
 
 
 def cpu_batches(cores: int) -> int:
@@ -78,7 +103,8 @@ class TeacherStage:
 
     def __init__(self, job: Job, advance: Advance) -> None:
         self.job, self.advance, self.folder = job, advance, Folder(job.store)
-        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.device = choose_device()
+        self.gpu_clock = _GpuClock()
         self.batch_size = FRAMES_PER_BATCH[self.device.type]
         self.teachers: dict[str, evoscene_teachers.Teacher] = {}
         self.decoders = ThreadPoolExecutor(DECODING_THREADS)
@@ -94,7 +120,7 @@ class TeacherStage:
         for column in self.job.missing(shard):
             tar = write_features(self.folder, self.job.plan, shard, column, self._features(shard, column))
             shard = shard.replace(tars={**shard.tars, column: tar})
-        return Outcome(shard)
+        return Outcome(shard, gpu_time=self.gpu_clock.take())
 
     def _features(self, shard: Shard, column: str) -> Iterator[Features | None]:
         teacher = self.device_thread.submit(self._teacher, column).result()
@@ -104,8 +130,9 @@ class TeacherStage:
         )
         threads = self.batch_threads if teacher.thread_safe else self.device_thread
         for result in map_ahead(threads, partial(self._run, column), batches, AHEAD * self.at_once):
-            if result.copied:
+            if result.started and result.copied:
                 result.copied.synchronize()
+                self.gpu_clock.add(result.started.elapsed_time(result.copied) / 1000)
             outputs = zip(result.packed.numpy(), result.errors.tolist(), strict=True)
             for info in result.infos:
                 yield self._checked(column, info, *next(outputs)) if info["has_features"] else None
@@ -115,7 +142,13 @@ class TeacherStage:
         if column not in self.teachers:
             recipe, sensor_depth = self.job.teachers[column], self.job.plan.settings.sensor_depth
             weights = self._weights_on_this_node(column) if self.job.on_cluster else recipe.weights
-            teacher = evoscene_teachers.load(recipe.reference, weights, self.device, sensor_depth=sensor_depth)
+            speed = evoscene_teachers.Speed.best_for(self.device, self.job.compile)
+            try:
+                teacher = evoscene_teachers.load(
+                    recipe.reference, weights, self.device, sensor_depth=sensor_depth, speed=speed
+                )
+            except torch.OutOfMemoryError:
+                raise self._out_of_memory(column) from None
             self.teachers[column] = teacher
         return self.teachers[column]
 
@@ -171,23 +204,36 @@ class TeacherStage:
         packing, pinned = self.job.plan.packing(column), self.device.type == "cuda"
         packed = torch.empty((len(batch.images), packing.row_bytes), dtype=torch.uint8, pin_memory=pinned)
         errors = torch.empty((len(batch.images), 2), pin_memory=pinned)
-        done = 0
+        done, started = 0, self._mark()
         while done < len(packed):
             frames = slice(done, done + self.batch_size)
             try:
                 images = batch.images[frames].to(self.device, non_blocking=True).permute(0, 1, 4, 2, 3)
-                features = self.teachers[column](images, None if batch.depth is None else batch.depth[frames])
+                with compiler_errors(WITHOUT_COMPILER):
+                    features = self.teachers[column](images, None if batch.depth is None else batch.depth[frames])
                 encoded = codec.encode(features, packing)
                 errors[frames].copy_(codec.squared_error(features, codec.decode(encoded, packing)), non_blocking=True)
                 packed[frames].copy_(encoded, non_blocking=True)
                 done = frames.stop
             except torch.OutOfMemoryError:
                 if self.batch_size == 1:
-                    raise EvoSceneError(
-                        f"{column} does not fit in GPU memory, even for one frame. Free the GPU."
-                    ) from None
+                    raise self._out_of_memory(column) from None
                 self.batch_size //= 2
-        return _Result(batch.infos, packed, errors, torch.cuda.current_stream().record_event() if pinned else None)
+        return _Result(batch.infos, packed, errors, started, self._mark())
+
+    def _mark(self) -> torch.cuda.Event | None:
+        if self.device.type != "cuda":
+            return None
+        # Blocking, or a thread that waits for it would spin on a core that the decoding needs.
+        event = torch.cuda.Event(enable_timing=True, blocking=True)
+        event.record()
+        return event
+
+    def _out_of_memory(self, column: str) -> EvoSceneError:
+        return EvoSceneError(
+            f"{column} does not fit in the free memory of {describe_device(self.device)}, even for one frame. Stop "
+            "other processes that use that GPU."
+        )
 
     def _checked(self, column: str, info: FrameInfo, packed: np.ndarray, errors: Sequence[float]) -> Features:
         # A NaN or an infinity anywhere in the features, or in what they decode to, reaches these sums.

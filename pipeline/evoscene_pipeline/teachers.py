@@ -1,5 +1,7 @@
 """From --teacher and --weights to the store's columns."""
 
+from typing import TYPE_CHECKING
+
 from evoscene_pipeline.job import TeacherRecipe
 from evoscene_pipeline.request import Request
 from evoscene_schemas.errors import EvoSceneError
@@ -7,11 +9,14 @@ from evoscene_schemas.manifest import FRAMES, INDEX, Column, Manifest, Settings
 from evoscene_schemas.packing import Codec
 from evoscene_schemas.teacher import TeacherCard
 
+if TYPE_CHECKING:
+    from evoscene_teachers import Outline
+
 _BUILT_IN_NETWORKS = ("pi3", "pi3x", "lingbot-depth", "moge", "dinov2")
 
 
-def outlined_columns(request: Request, base: Manifest | None) -> dict[str, Column]:
-    """Sizes alone, with no weights fetched. A column that the store has is taken to be the same."""
+def check_names(request: Request) -> "list[Outline]":
+    """Refuses a teacher or a network that is mistyped or named twice, with no weights fetched."""
     import evoscene_teachers  # It imports torch, which the checks on the episodes do without.
 
     outlines = [evoscene_teachers.outline(name, request.weights) for name in dict.fromkeys(request.teachers)]
@@ -21,9 +26,13 @@ def outlined_columns(request: Request, base: Manifest | None) -> dict[str, Colum
     networks = dict.fromkeys([*_BUILT_IN_NETWORKS, *(network for outline in outlines for network in outline.networks)])
     if unknown := [network for network in request.weights if network not in networks]:
         raise EvoSceneError(f"--weights names no network called {unknown[0]!r}. Choose from {', '.join(networks)}.")
+    return outlines
 
+
+def outlined_columns(request: Request, base: Manifest | None) -> dict[str, Column]:
+    """Sizes alone. A column that the store has is taken to be the same."""
     columns = {}
-    for outline in outlines:
+    for outline in check_names(request):
         card = TeacherCard(**outline.model_dump(exclude={"networks"}), weights={}, preprocessing={})
         stored = base.columns.get(card.name) if base else None
         columns[card.name] = Column(teacher=stored.teacher if stored else card, codec=_codec(request, base, card.name))
@@ -36,7 +45,7 @@ def prepared_columns(
     """Fetches, checks and hashes every checkpoint here, because a worker that fails to start explains nothing."""
     import evoscene_teachers
 
-    outlined_columns(request, base)
+    check_names(request)
     columns, recipes = {}, {}
     for reference in dict.fromkeys(request.teachers):
         found = evoscene_teachers.describe(reference, request.weights, settings.sensor_depth)

@@ -94,9 +94,8 @@ class Index:
         for rows, table in self._parts(FRAMES, [f"signal/{key}" for key in keys]):
             joined[rows] = np.concatenate([_matrix(table[f"signal/{key}"]) for key in keys], axis=1)
         if len(broken := np.flatnonzero(~np.isfinite(joined).all(axis=1))):
-            raise EvoSceneError(
-                f"{', '.join(keys)} is not finite at {self.locate(int(broken[0]))} of {self._folder}. Choose other signals."
-            )
+            place = self.locate(int(broken[0]))
+            raise EvoSceneError(f"{', '.join(keys)} is not finite at {place} of {self._folder}. Choose other signals.")
         return joined
 
     def texts(self, key: str) -> tuple[Int[np.ndarray, " rows"], list[str]]:

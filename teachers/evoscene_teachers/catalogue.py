@@ -5,13 +5,14 @@ from pathlib import Path
 
 import torch
 
+from evoscene_schemas.devices import check_compiler, choose_device
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.teacher import TeacherCard, Weights
 from evoscene_teachers.built_in import BuiltIn, LingBotDepthTeacher, Pi3Teacher, Pi3XTeacher
 from evoscene_teachers.dinov2 import Dinov2Teacher
 from evoscene_teachers.own import OwnTeacher
 from evoscene_teachers.sources import Source, Where, sha256
-from evoscene_teachers.speed import Speed
+from evoscene_teachers.speed import WITHOUT_COMPILER, Speed
 from evoscene_teachers.teacher import DECLARATIONS, Outline, Teacher
 
 BUILT_IN: dict[str, type[BuiltIn]] = {
@@ -38,15 +39,16 @@ def load(
     `weights` gives a Hub id or a local path by network; entries for other teachers are ignored, and the default is
     the official checkpoint. `speed` applies to built-in teachers and defaults to the best for the device.
     """
-    device = torch.device(device)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise EvoSceneError(f"PyTorch finds no GPU {device}. Install a CUDA build of PyTorch, or use the device cpu.")
+    device = choose_device(device)
     if _is_own(name):
         teacher = OwnTeacher.find(name, weights or {}).create()
     else:
+        speed = speed or Speed.best_for(device)
+        if speed.compiler == "inductor" and device.type != "meta":
+            check_compiler(device, WITHOUT_COMPILER)
         # Constants are folded on the CPU, so that they are the same for every device.
         with torch.device("meta" if device.type == "meta" else "cpu"):
-            teacher = BUILT_IN[name](_sources(name, weights, sensor_depth), speed or Speed.best_for(device))
+            teacher = BUILT_IN[name](_sources(name, weights, sensor_depth), speed)
     return teacher.to(device).eval().requires_grad_(False)
 
 

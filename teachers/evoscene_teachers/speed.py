@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from evoscene_schemas.devices import has_bf16
+
 # Compiled graphs are counted per function, and one block function serves every network in the process.
 GRAPH_LIMIT = 64
+WITHOUT_COMPILER = "pass --no-compile (`speed=Speed.best_for(device, compile=False)` in Python)"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,8 +22,10 @@ class Speed:
     compiler: str | Callable[..., Any] | None = None  # A backend of `torch.compile`.
 
     @classmethod
-    def best_for(cls, device: torch.device) -> "Speed":
-        return cls(half_precision=True, compiler="inductor") if device.type == "cuda" else cls()
+    def best_for(cls, device: torch.device, compile: bool = True) -> Self:
+        if device.type != "cuda":
+            return cls()
+        return cls(half_precision=has_bf16(device), compiler="inductor" if compile else None)
 
     def dtype(self, half: torch.dtype) -> torch.dtype:
         return half if self.half_precision else torch.float32

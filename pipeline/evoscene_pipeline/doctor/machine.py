@@ -1,0 +1,98 @@
+"""Checks of the machine itself: its driver, compiler, memory and cores."""
+
+import math
+import os
+import shutil
+from pathlib import Path
+
+import torch
+
+from evoscene_pipeline.doctor.finding import Finding
+from evoscene_pipeline.parallel import cpu_count
+from evoscene_pipeline.sizing import cores_per_gpu, readable
+from evoscene_schemas.devices import check_compiler, choose_device, describe_device, gpu_count, has_bf16
+from evoscene_schemas.errors import EvoSceneError
+
+# The least GPU memory for each use, by PyTorch's allocator. docs/performance.md has the method.
+GPU_NEEDS = {"building": 5e9, "serving": 11e9, "the lora preset": 21e9, "the paper preset on 8 GPUs": 36e9}
+HOST_BYTES_PER_WORKER = 8e9  # Pi3's checkpoint is 4 GB, and is converted as it is read.
+SHARED_BYTES = 1e9
+CGROUP = Path("/sys/fs/cgroup")
+SHARED_MEMORY = Path("/dev/shm")
+
+
+def driver() -> Finding:
+    if not (count := gpu_count()):
+        return Finding(
+            "warning",
+            "PyTorch finds no GPU. The default teachers take seconds a frame on a CPU: build with --teacher dinov2, "
+            "and train with --preset tiny. If there is a GPU, check `nvidia-smi` and CUDA_VISIBLE_DEVICES.",
+        )
+    devices = [choose_device(f"cuda:{index}") for index in range(count)]
+    text = f"CUDA {torch.version.cuda} runs on {', '.join(map(describe_device, devices))}."
+    if all(map(has_bf16, devices)):
+        return Finding("ok", text)
+    return Finding(
+        "warning",
+        f"{text} With no bf16 arithmetic, the teachers and the server use fp32, and training needs "
+        "--set runtime.precision=fp32.",
+    )
+
+
+def compiler(device: torch.device) -> Finding:
+    try:
+        check_compiler(device, "build and serve with --no-compile, and train with --set runtime.compile=false")
+    except EvoSceneError as error:
+        # On a CPU, nothing compiles unless a run asks for it.
+        return Finding("problem" if device.type == "cuda" else "warning", str(error))
+    return Finding("ok", f"torch.compile works for {describe_device(device)}.")
+
+
+def gpu_memory(index: int) -> Finding:
+    free, total = torch.cuda.mem_get_info(index)
+    text = f"{readable(free)} of {readable(total)} is free."
+    if not (short := [f"{use} ({readable(need)})" for use, need in GPU_NEEDS.items() if free < need]):
+        return Finding("ok", text)
+    remedy = "Stop other processes that use it" if free < 0.9 * total else "Use a larger card for that"
+    text = f"{text} That is too little for {', '.join(short)}. {remedy}."
+    return Finding("problem" if len(short) == len(GPU_NEEDS) else "warning", text)
+
+
+def host_memory(gpus: int) -> Finding:
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    allowed, needed = min(physical, _cgroup_limit("memory.max")), HOST_BYTES_PER_WORKER * max(gpus, 1)
+    if allowed >= needed:
+        return Finding("ok", f"This process may use {readable(allowed)}.")
+    return Finding(
+        "warning",
+        f"This process may use {readable(allowed)}, and loading the default teachers can take {readable(needed)}. Ask "
+        "for more memory, or name fewer GPUs in CUDA_VISIBLE_DEVICES.",
+    )
+
+
+def shared_memory(gpus: int) -> Finding:
+    if gpus < 2:
+        return Finding("skipped", "Only training on several GPUs needs it.")
+    if (free := shutil.disk_usage(SHARED_MEMORY).free) >= SHARED_BYTES:
+        return Finding("ok", f"{SHARED_MEMORY} has {readable(free)} free.")
+    return Finding(
+        "problem",
+        f"{SHARED_MEMORY} has only {readable(free)} free, and NCCL needs it to train on several GPUs. With Docker, "
+        "pass --ipc=host.",
+    )
+
+
+def cores(gpus: int, stride: int) -> Finding:
+    if not gpus:
+        return Finding("skipped", "There is no GPU to keep busy.")
+    each, needed = min(cpu_count(), _cgroup_limit("cpu.max")) / gpus, cores_per_gpu(stride)
+    text = f"There are {each:.1f}, and at stride {stride} a build keeps an H100 busy with about {needed:.1f}."
+    if each >= needed:
+        return Finding("ok", text)
+    return Finding("warning", f"{text} Ask for {math.ceil(needed * gpus)} cores, or build on fewer GPUs.")
+
+
+def _cgroup_limit(name: str) -> float:
+    """A container's limit, in bytes or in cores. For cores, the file holds a quota and its period."""
+    limit, *period = (CGROUP / name).read_text().split() if (CGROUP / name).exists() else ["max"]
+    return math.inf if limit == "max" else int(limit) / math.prod(map(int, period))
