@@ -5,15 +5,18 @@ from contextlib import contextmanager, nullcontext
 import numpy as np
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounter
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from evoscene_schemas.errors import EvoSceneError
+from evoscene_trainer.policy import engine
 from evoscene_trainer.policy.agent import Policy
-from evoscene_trainer.policy.engine import GraphEngine
+from evoscene_trainer.policy.engine import Engine, FusedEngine, GraphEngine, Inputs
 from evoscene_trainer.serving.loading import open_policy
 from tests.serving.helpers import observation
+from tests.support.stores import random_episode, write_store
+from tests.trainer.helpers import KEY_FRAMES, begun
 from tests.trainer.test_gpu_path import Operations, waits_for_the_device
 
 TEXTS = ["go", "stack the bowls " * 6, "stack the bowls " * 2, "go"]  # A token a byte, so the second passes 64.
@@ -76,28 +79,60 @@ def two_robots(policy):
     )
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"backbone.heads": 6, "backbone.kv_heads": 2, "backbone.head_size": 8},
+        {"model.slots": 0},
+        {"model.recurrent": False, "model.action_head": "clean"},
+    ],
+)
+def test_the_fused_network_gives_the_values_of_the_trained_one(tmp_path, settings):
+    """On a batch whose samples differ in their cameras and prompts, with no weight left at zero."""
+    write_store(tmp_path / "a", [random_episode(14)], key_frames=KEY_FRAMES)
+    write_store(tmp_path / "b", [random_episode(14, views=2, instruction="go")], key_frames=KEY_FRAMES)
+    with begun([tmp_path / "a", tmp_path / "b"], tmp_path / "run", settings) as (session, batches):
+        network, batch = session.learner.model.policy.requires_grad_(False), next(batches).batch
+        torch.manual_seed(0)
+        for weight in network.parameters():
+            weight += 0.05 * torch.randn_like(weight)
+        assert not batch.present.views.all() and not batch.fresh.all()
+        seen = batch.images.movedim(2, -1), batch.words, batch.present, batch.state
+        inputs = Inputs(*seen, batch.used, batch.fresh, torch.randn_like(batch.noise.scene[:, 0]), batch.noise)
+        expected = Engine(network)(inputs)
+        torch.testing.assert_close(FusedEngine(network, half_precision=False)(inputs), expected, atol=2e-5, rtol=0)
+
+
 def test_replays_give_what_the_plain_engine_gives(policy, exported, tapes):
     assert two_robots(graphed(exported)) == pytest.approx(two_robots(policy), abs=1e-4)
     assert len(tapes) == 2
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_the_blocks_compile_whole_and_a_long_prompt_does_not_wait_for_the_compiler(
-    policy, exported, tapes, monkeypatch
+    policy, exported, monkeypatch, backend
 ):
-    counter = CompileCounter()
-    monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: nullcontext())  # Dynamo stands aside under a tape.
-    compile = torch.compile
+    def unrecorded(function, example):  # Dynamo stands aside under a tape.
+        function(example)
+        return torch.compiler.set_stance("eager_on_recompile")(function)
+
+    counter, compile = CompileCounterWithBackend(backend), torch.compile
+    monkeypatch.setattr(engine, "CudaGraph", unrecorded)
     monkeypatch.setattr(torch, "compile", lambda *given, **options: compile(*given, backend=counter, **options))
+    torch.compiler.reset()
     served, (images, state, _) = graphed(exported, compile=True), observation(0)
-    for text in TEXTS[:2]:
+    for text in (*TEXTS[:2], TEXTS[1] * 2):
         assert served.twin().act(images, state, text) == pytest.approx(policy.twin().act(images, state, text), abs=1e-4)
-        assert counter.frame_count == 4  # The vision block, and the layer for the prefix, the prior and the expert.
+        # The vision block and the expert's two ends; and for each of two lengths, the VLM's layer and the expert's.
+        assert counter.frame_count == 3 + 2 * 2
 
 
 def test_a_compiler_that_fails_is_named_with_the_way_round_it(exported, tapes):
     def broken(*_):
         raise RuntimeError("no C compiler")
 
+    torch.compiler.reset()
     with torch.compiler.set_stance(force_backend=broken), pytest.raises(EvoSceneError, match="--no-compile"):
         graphed(exported, compile=True).act(*observation(0))
 
@@ -109,7 +144,7 @@ def test_a_layer_takes_four_products_and_the_flows_time_none_per_step(policy):
     layers, steps = shape.backbone.layers, shape.euler_steps
     vision = 1 + 4 * shape.backbone.vision_layers + 2
     around_the_expert = 7  # State, actions in (3) and out, scene in and out.
-    needed = vision + 1 + 4 * layers * (2 + steps) + 4 * layers + around_the_expert * steps
+    needed = vision + 1 + 4 * layers * (1 + steps) + around_the_expert * steps
     assert sum(operations.seen[op] for op in (aten.mm.default, aten.addmm.default, aten.bmm.default)) == needed
 
 

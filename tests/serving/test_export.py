@@ -10,11 +10,12 @@ from safetensors.torch import load_file
 
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_trainer import sealed
+from evoscene_trainer.assembly import load_trained
 from evoscene_trainer.policy.agent import Policy
 from evoscene_trainer.policy.engine import Engine
 from evoscene_trainer.run import RunFolder
 from evoscene_trainer.serving.card import model_card
-from evoscene_trainer.serving.loading import open_policy, prepare_engine, read_run
+from evoscene_trainer.serving.loading import open_policy, prepare_engine
 from tests.serving.helpers import observation, policy_command
 from tests.support.commands import contents, flip_bit
 from tests.support.hub import Repo, fake_hub
@@ -30,7 +31,7 @@ def two_chunks(policy):
 
 def as_trained(run):
     """With nothing merged or joined."""
-    model, record, tokenizer, _ = read_run(run)
+    model, record, tokenizer, _ = load_trained(RunFolder(run))
     return Policy(Engine(model.policy), record.policy, tokenizer)
 
 
@@ -102,7 +103,7 @@ def test_serving_and_training_make_the_same_of_a_camera_frame(tmp_path):
     with begun([tmp_path / "store"], tmp_path / "run") as (session, batches):
         network, batch = session.learner.model.policy, next(batches).batch
         trained_on = network.observe(batch.images, batch.words, batch.present)
-    served = Policy(Engine(network), session.record.policy, session.tokenizer).infer(frames, state, text).prefix
+    served = Policy(Engine(network), session.record.policy, session.tokenizer).infer(frames, state, text)
     torch.testing.assert_close(served.hidden[0], trained_on.hidden[0], atol=1e-4, rtol=0)
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from evoscene_trainer.data.steps import plan_steps
 from evoscene_trainer.overrides import override, preset
 from evoscene_trainer.policy.prompt import byte_tokenizer
 from evoscene_trainer.ranks import Ranks
@@ -53,8 +52,7 @@ def begun_with(config, stores, out, ranks):
     """A new run, just before its first step, and its micro-batches."""
     with ExitStack() as stack:
         session = start([str(store) for store in stores], RunFolder(out), config, ranks, stack)
-        steps = plan_steps(session.corpus, config, session.tokenizer)
-        yield session, stack.enter_context(closing(session.loader.stream(steps, config.data.colour_jitter)))
+        yield session, stack.enter_context(closing(session.loader.stream(session.steps(), config.data.colour_jitter)))
 
 
 def saved_tensors(out, step):

@@ -68,7 +68,7 @@ def test_masks_and_positions(load):
 def test_stages_velocity_and_sampled_actions(load):
     policy, views = load().policy, BATCH.present.views
     close(policy.vision(BATCH.images[views]), STAGES["image_tokens"][views], 5e-5)
-    [clock] = policy.expert.clocks(BATCH.time, passes=1)
+    clock = policy.expert.clock(BATCH.time)
     close(clock.embedding[:, 0], STAGES["time_embedding"], 1e-3)
     prefix = policy.observe(BATCH.images, BATCH.words, BATCH.present)
     close(prefix.hidden * BATCH.present.of_prefix(policy.shape)[..., None], STAGES["prefix_hidden"], 5e-5)

@@ -69,7 +69,7 @@ def test_each_part_of_the_prefix_sees_only_its_own(setting):
     sees = prefix_visibility(model.shape, batch.present).sees[0]
     assert sees[16].nonzero().flatten().tolist() == [4, 5, 6, 7, 16, 17, 18, 19]
     scene, _ = policy.correct(after, torch.zeros(4, 4, 64), batch.fresh)
-    for keys, values in after.cache:
+    for keys, values in after.cache.layers():
         for part in (images, words):
             keys[:, :, part], values[:, :, part] = 1, 1
     assert torch.equal(policy.correct(after, torch.zeros(4, 4, 64), batch.fresh)[0], scene)
@@ -134,14 +134,15 @@ def test_the_prior_has_the_experts_value_and_the_predictors_gradient(store, tmp_
         outcome = model(batch, torch.zeros(2, 4, 64))
     key = KEY_FRAMES.index(spacing)
     assert torch.equal(priors[1], denoised[0][1].scene[:, key])
-    assert torch.equal(outcome.carried, denoised[1][1].scene[:, key])
+    assert torch.equal(outcome.carried, denoised[1][1].scene[2:, key])
     assert not outcome.carried.requires_grad
-    wanted = [priors[1], futures[0][1], denoised[0][1].scene]
-    at_prior, at_future, at_expert = torch.autograd.grad(term(outcome, "act_fm")[2:].sum(), wanted, allow_unused=True)
+    at_prior, at_future = torch.autograd.grad(term(outcome, "act_fm")[2:].sum(), [priors[1], futures[0][1]])
     assert at_prior.any()
     assert torch.equal(at_future[:, key], at_prior)
     assert at_future.count_nonzero() == at_prior.count_nonzero()
-    assert at_expert is None or not at_expert.any()
+    assert not denoised[0][1].scene.requires_grad
+    # The pass that the losses come from gives the first chunks what the prior was made of.
+    torch.testing.assert_close(denoised[1][1].scene[:2], denoised[0][1].scene)
 
 
 def test_a_lane_keeps_its_prior_between_steps_and_drops_it_at_a_chains_start(store, tmp_path):
@@ -196,9 +197,7 @@ def test_each_logged_loss_matches_its_definition(mixed, tmp_path):
         denoised, predicted, normed = (record(m, []) for m in (model.policy.expert, model.predictor, model.policy.norm))
         model(batch, torch.zeros(6, 4, 64))
         scenes, futures = torch.cat([i[1] for i, _ in predicted]), torch.cat([output for _, output in predicted])
-        noisy, outputs = (Flow(*map(torch.cat, zip(*flows, strict=True))) for flows in (
-            [inputs[2] for inputs, _ in denoised], [output for _, output in denoised]
-        ))  # fmt: skip
+        (_, _, noisy, _), outputs = denoised[-1]
         found = {name: [] for name in TERMS}
         for chunk, (source, row) in enumerate(zip(step.deal.source.flat, step.deal.row.flat, strict=True)):
             store, tau = open_store(list(mixed)[source]), batch.time[chunk].item()

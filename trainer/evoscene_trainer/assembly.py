@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -11,16 +12,17 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 from evoscene_trainer.checkpoint import Rows, open_checkpoint, read_rows
-from evoscene_trainer.config import Config
+from evoscene_trainer.config import Recompute
+from evoscene_trainer.lora import add_adapters, speed_up_adapters
 from evoscene_trainer.objective.objective import Objective, recomputed
 from evoscene_trainer.policy.compiling import compiled, wrap_blocks
+from evoscene_trainer.policy.layers import KeysValues, Pattern
 from evoscene_trainer.pretrained import Match, Pretrained, match
 from evoscene_trainer.ranks import Ranks
 from evoscene_trainer.run import RunFolder, RunRecord
 
 # Each starts as zeros so that what it adds to a pretrained path is at first nothing.
 ZERO_AT_FIRST = (".bias", ".gamma.weight", ".beta.weight", ".lora_B.default.weight", ".view_offset")
-LORA_TARGETS = r"policy\.(layers\.\d+\.\w+\.\w+_proj|vision\.blocks\.\d+\.\w+\.(qkv|\w*proj))"
 
 
 def outline(record: RunRecord) -> Objective:
@@ -29,14 +31,13 @@ def outline(record: RunRecord) -> Objective:
     with torch.device("meta"):
         model = Objective(record.policy.architecture, config, record.teachers)
     if config.lora.rank:
-        _add_lora(model, config)
+        add_adapters(model, config)
     return model
 
 
 def build(record: RunRecord, ranks: Ranks) -> Objective:
-    """Ready to train, apart from the values of its weights."""
+    """On its device, with weights that have no values yet."""
     model, runtime = outline(record), record.config.runtime
-    speed_up(model, runtime.recompute, runtime.compile)
     if ranks.count > 1:
         _shard(model, ranks, torch.bfloat16 if runtime.precision == "bf16" else torch.float32)
     tables = dict(model.named_buffers())
@@ -46,13 +47,34 @@ def build(record: RunRecord, ranks: Ranks) -> Objective:
     return model
 
 
-def speed_up(model: Objective, recompute: bool, compile: bool) -> None:
+def speed_up(model: Objective, recompute: Recompute, compile: bool) -> None:
+    """For training."""
+    speed_up_adapters(model)
     if compile:
         wrap_blocks(model, compiled)
         model.scene_errors = compiled(model.scene_errors)  # type: ignore[method-assign]
         model.depth_errors = compiled(model.depth_errors)  # type: ignore[method-assign]
-    if recompute:
-        wrap_blocks(model, lambda forward: partial(recomputed, forward))
+    policy = model.policy
+    if recompute is True:
+        wrap_blocks(model, _always_recomputed)
+    elif recompute:
+        wrap_blocks(policy.vision, _always_recomputed)
+    if recompute == "batched":
+        wrap_blocks(policy.layers, _recomputed_but_for_the_prior)
+        wrap_blocks(policy.expert, _always_recomputed)
+
+
+def _always_recomputed(forward: Callable) -> Callable:
+    return partial(recomputed, forward)
+
+
+def _recomputed_but_for_the_prior(forward: Callable) -> Callable:
+    """The prior's pass keeps its activations: they are small, and its time goes on launching kernels."""
+
+    def call(x: Tensor, pattern: Pattern, past: KeysValues | None = None) -> tuple[Tensor, KeysValues]:
+        return recomputed(forward, x, pattern) if past is None else forward(x, pattern, past)
+
+    return call
 
 
 def keep_gathered(model: Objective, more_to_come: bool) -> None:
@@ -98,12 +120,12 @@ class Trained(NamedTuple):
     step: int
 
 
-def load_trained(folder: RunFolder, device: torch.device | str = "cpu") -> Trained:
-    """A run's newest checkpoint, in fp32."""
-    ranks, record = Ranks(torch.device(device)), folder.read()
+def load_trained(folder: RunFolder) -> Trained:
+    """A run's newest checkpoint, in fp32 on the CPU."""
+    ranks, record = Ranks(torch.device("cpu")), folder.read()
     manifest = open_checkpoint(folder, ranks)
     assert record is not None  # A folder with a checkpoint is a run, or `read` has refused it.
-    runtime = record.config.runtime.replace(precision="fp32", compile=False, recompute=False)
+    runtime = record.config.runtime.replace(precision="fp32")
     model = build(record.replace(config=record.config.replace(runtime=runtime)), ranks)
     read_rows(folder, manifest, local_rows(named_weights(model), ranks))
     return Trained(model.requires_grad_(False), record, folder.read_tokenizer(record), manifest.step)
@@ -119,21 +141,6 @@ def _fresh(name: str, shape: torch.Size, seed: int) -> Tensor:
     is_embedding = not name.endswith("weight") or ".embed_tokens." in name
     # For a matrix, the variance of PyTorch's default. At the expert's width that is Qwen's 0.02.
     return torch.randn(shape, generator=generator) / (1 if is_embedding else math.sqrt(3 * math.prod(shape[1:])))
-
-
-def _add_lora(model: Objective, config: Config) -> None:
-    """Freezes the VLM and adapts its linear layers. The expert and all that is new train in full."""
-    import peft  # Imports transformers, which takes seconds.
-
-    policy = model.policy
-    frozen = nn.ModuleList([policy.vision, policy.embed_tokens, policy.layers, policy.norm])
-    held = {id(weight) for weight in frozen.parameters()}
-    adapters = peft.LoraConfig(r=config.lora.rank, lora_alpha=config.lora.alpha, target_modules=LORA_TARGETS)
-    peft.inject_adapter_in_model(adapters, model, low_cpu_mem_usage=True)
-    for weight in model.parameters():
-        weight.requires_grad_(id(weight) not in held)
-        if not weight.requires_grad and config.runtime.precision == "bf16":
-            weight.data = weight.data.bfloat16()  # A frozen weight needs no fp32 master.
 
 
 def _shard(model: Objective, ranks: Ranks, dtype: torch.dtype) -> None:

@@ -10,6 +10,9 @@ from evoscene_trainer.policy.architecture import TOKEN_PIXELS, ActionHead, Backb
 from evoscene_trainer.policy.vectors import Layout
 
 Normalisation = Literal["bounds_99", "meanstd", "minmax"]
+# Whose activations the backward pass computes again: none (False), the vision tower's, those of all the passes that
+# take a whole micro-batch at once, or every block's (True).
+Recompute = bool | Literal["vision", "batched"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Commas = BeforeValidator(lambda value: [part.strip() for part in value.split(",")] if isinstance(value, str) else value)
 
@@ -70,7 +73,8 @@ class Data(Section):
 class Batching(Section):
     lanes: PositiveInt = 64
     unroll: PositiveInt = 4
-    micro_lanes: PositiveInt = 2  # The most lanes on a device at once. It changes memory and speed, not the result.
+    # The most lanes on a device at once. It changes memory and speed, not the result. None is as many as fit.
+    micro_lanes: PositiveInt | None = None
 
     @property
     def chunks(self) -> int:
@@ -107,7 +111,7 @@ class Runtime(Section):
     device: Literal["cuda", "cpu"] = "cuda"
     precision: Literal["bf16", "fp32"] = "bf16"
     compile: bool = True
-    recompute: bool = False  # Activation checkpointing.
+    recompute: Recompute | None = None  # None is as little as fits.
     readers: PositiveInt = 8  # Threads per rank.
     peak_tflops: PositiveFloat | None = None  # Of one device; None looks it up by name.
 

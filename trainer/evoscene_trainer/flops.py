@@ -32,8 +32,8 @@ class FlopCounter:
 
     def per_chunk(self, words: int) -> float:
         shape, sizes = self._shape, self._shape.backbone
-        prefix = shape.views * (shape.tokens_per_view + shape.slots) + words + shape.slots
-        suffix = 1 + shape.scene_tokens + shape.horizon
+        prefix = shape.prefix_tokens(words) + shape.slots
+        suffix = shape.suffix_tokens
         attention = 12 * sizes.layers * sizes.heads * sizes.head_size * (prefix**2 + suffix * (prefix + suffix))
         products = prefix * self._language + suffix * self._expert + (suffix + shape.slots) * self._predictor
         return shape.views * self._view + products + attention

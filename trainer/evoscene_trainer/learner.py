@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from itertools import islice
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from evoscene_trainer.assembly import build, keep_gathered, local_rows, named_weights
+from evoscene_trainer.assembly import build, keep_gathered, local_rows, named_weights, speed_up
 from evoscene_trainer.checkpoint import Rows
 from evoscene_trainer.data.loader import Loader, MicroBatch
 from evoscene_trainer.data.steps import Step
@@ -41,6 +41,8 @@ class Learner:
     def __init__(self, record: RunRecord, loader: Loader, ranks: Ranks, done: int) -> None:
         self._config, self._spec, self._loader, self._ranks = record.config, record.policy, loader, ranks
         self.model = build(record, ranks)
+        self.recompute = record.config.runtime.recompute or False
+        speed_up(self.model, self.recompute, record.config.runtime.compile)
         self._weights = named_weights(self.model)
         self.optimizer = AdamW(self._weights, record.config.optimizer, ranks, done)
         self._priors = self._no_priors()
@@ -79,7 +81,7 @@ class Learner:
         taught, sampled = self._no_priors(), self._no_priors()
         sums, counts = np.zeros((2, len(TERMS)))
         distance = np.zeros(len(self._spec.action.dimensions))
-        with closing(self._loader.stream(islice(steps, config.validation.batches))) as batches:
+        with closing(self._loader.stream(islice(steps, config.validation.batches))) as batches, self._uncompiled():
             for number, (step, lanes, batch) in enumerate(batches):
                 part = number % passes
                 with self._precision():
@@ -99,7 +101,7 @@ class Learner:
         early = islice(steps, self._config.validation.batches)
         chosen = [step for step in early if step.counts[TERMS.index("pred")]][:1]
         found = None
-        with closing(self._loader.stream(chosen)) as batches, self._precision():
+        with closing(self._loader.stream(chosen)) as batches, self._precision(), self._uncompiled():
             for _, _, batch in batches:
                 foresight = self.model.foresee(batch)
                 found = found or (foresight if batch.targets[0].weight[0] else None)
@@ -108,6 +110,10 @@ class Learner:
     def _no_priors(self) -> Float[Tensor, "micro_batch lane slot width"]:
         shape, loader = self._spec.architecture, self._loader
         return torch.zeros(loader.passes, loader.width, shape.slots, shape.backbone.width, device=self._ranks.device)
+
+    def _uncompiled(self) -> AbstractContextManager:
+        """For rare passes of other shapes, which take less time to run than to compile."""
+        return torch.compiler.set_stance("force_eager") if self._config.runtime.compile else nullcontext()
 
     def _precision(self) -> torch.autocast:
         return torch.autocast(self._ranks.device.type, torch.bfloat16, self._config.runtime.precision == "bf16")

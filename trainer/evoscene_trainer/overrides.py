@@ -38,7 +38,9 @@ def override(config: Config, changes: Mapping[str, Any]) -> Config:
         first = error.errors()[0]
         key = ".".join(map(str, first["loc"][:2]))
         given = f" cannot be {changes[key]!r}" if key in changes else ""
-        raise EvoSceneError(f"{key}{given}: {first['msg']}. Give it another value.") from None
+        # A setting of several types has a complaint for each.
+        wanted = dict.fromkeys(found["msg"] for found in error.errors() if found["loc"][:2] == first["loc"][:2])
+        raise EvoSceneError(f"{key}{given}: {'; or '.join(wanted)}. Give it another value.") from None
 
 
 def suggest(mistyped: str, known: Iterable[str]) -> str:

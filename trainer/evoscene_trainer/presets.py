@@ -49,7 +49,6 @@ _LORA: dict[str, Any] = {
     "batch.lanes": 8,
     "optimizer.warmup": 100,
     "optimizer.schedule": "cosine",
-    "runtime.recompute": True,
     "checkpoint.keep": 2,
     "validation.every": 500,
 }
@@ -64,7 +63,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "loss.action_error": "l1",
         "batch.lanes": 256,
         "batch.unroll": 1,
-        "batch.micro_lanes": 8,
     },
     "lora": _LORA,
     "tiny": _TINY,

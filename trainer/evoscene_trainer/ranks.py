@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
+from evoscene_schemas.devices import choose_device, gpu_count
 from evoscene_schemas.errors import EvoSceneError
 
 PATIENCE = timedelta(hours=1)  # A rank may be downloading weights, compiling or writing to a slow disk.
@@ -67,12 +68,12 @@ def join_ranks(device_type: str) -> Iterator[Ranks]:
     device = torch.device("cpu")
     if device_type == "cuda":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        if device.index >= torch.cuda.device_count():
+        if device.index >= (count := gpu_count()):
             raise EvoSceneError(
-                f"This run needs GPU {device.index}, and PyTorch finds {torch.cuda.device_count()} GPUs here. To train "
+                f"This run needs GPU {device.index}, and PyTorch finds {count} GPUs here. To train "
                 "on a CPU, use --preset tiny, or --set runtime.device=cpu."
             )
-        torch.cuda.set_device(device)
+        torch.cuda.set_device(choose_device(device))
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Ranks(device)
         return

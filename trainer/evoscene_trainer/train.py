@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from evoscene_schemas.devices import compiler_errors
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_trainer.checkpoint import Saver
 from evoscene_trainer.config import Config
@@ -24,7 +25,7 @@ from evoscene_trainer.picture import draw_foresight
 from evoscene_trainer.planning import total_steps
 from evoscene_trainer.ranks import Ranks, join_ranks
 from evoscene_trainer.run import RunFolder
-from evoscene_trainer.session import Session, start
+from evoscene_trainer.session import WITHOUT_COMPILER, Session, start
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
@@ -39,11 +40,12 @@ def train(stores: Sequence[str], out: Path, config: Config) -> None:
             if session.done >= steps:
                 ranks.say(f"{out} has already reached step {session.done}. Give more --steps to continue it.")
                 return
-            reached, stopped_by = _loop(session, steps)
+            with compiler_errors(WITHOUT_COMPILER):
+                reached, stopped_by = _loop(session, steps)
         except torch.OutOfMemoryError:
             raise EvoSceneError(
-                "The GPU ran out of memory. Lower batch.micro_lanes or set runtime.recompute=true, neither of which "
-                "changes the result; or use more GPUs, or --preset lora."
+                "The GPU ran out of memory. Stop other processes that use it. Or set a lower batch.micro_lanes, or "
+                "runtime.recompute=true, neither of which changes the result. Or use more GPUs, or --preset lora."
             ) from None
     if reached < steps:
         ranks.say(f"Stopped by {signal.Signals(stopped_by).name} and saved step {reached}. Run again to continue.")
@@ -53,9 +55,9 @@ def train(stores: Sequence[str], out: Path, config: Config) -> None:
 
 def _loop(session: Session, steps: int) -> tuple[int, int]:
     """Returns the step reached, and the signal that stopped it there or 0."""
-    folder, record, corpus, tokenizer, loader, learner, ranks, done, position = session
+    folder, record, corpus, tokenizer, loader, learner, ranks, done, position, _ = session
     config = record.config
-    planned = islice(plan_steps(corpus, config, tokenizer, done=done, position=position), steps - done)
+    planned = islice(session.steps(), steps - done)
 
     def deal_again() -> Iterator[Deal]:
         return islice(make_lanes(corpus, config, corpus.starts(held_out=False), config.seed, position), steps - done)

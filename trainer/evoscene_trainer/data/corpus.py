@@ -70,6 +70,9 @@ class Corpus:
     def starts(self, held_out: bool) -> list[Starts]:
         return [Starts(s.validation if held_out else s.training, s.last, s.cuts, s.window) for s in self.sources]
 
+    def instructions(self) -> set[str]:
+        return set().union(*(source.instructions() for source in self.sources))
+
     def chunks(self, held_out: bool) -> int:
         return sum(int(np.count_nonzero(starts.usable)) for starts in self.starts(held_out))
 
@@ -84,6 +87,7 @@ class Source:
         self.is_velocity = store.robot.is_velocity(corpus.action.keys)
         shards = _pinned_shards(store, [FRAMES, *columns], pin)
         store.check_present(columns)
+        self.packings = {role: store.packings[need.teacher.name] for role, need in corpus.needs.items()}
         rows = int(index.shard_bounds[len(shards[FRAMES])])
         self.state: Float[np.ndarray, "rows state"] = index.signals(corpus.state.keys)[:rows]
         self.action: Float[np.ndarray, "rows action"] = index.signals(corpus.action.keys)[:rows]
@@ -140,6 +144,11 @@ class Source:
         """One of the row's wordings, picked by a `draw` from [0, 1)."""
         wordings = phrasings(self._texts[self._text_codes[row]])
         return wordings[int(draw * len(wordings))]
+
+    def instructions(self) -> set[str]:
+        """Every wording that a chunk can have."""
+        codes = np.unique(self._text_codes[: len(self.state)][self.training | self.validation])
+        return {wording for code in codes for wording in phrasings(self._texts[code])}
 
     def target_rows(self, role: Role, rows: Int[np.ndarray, "*batch"]) -> Int[np.ndarray, "*batch frame"]:
         return target_rows(rows, self.last[rows], self.needs[role].key_frames)

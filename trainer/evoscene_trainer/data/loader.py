@@ -32,6 +32,7 @@ RING = 3  # One micro-batch in use, and two being read.
 # Teacher values that are dequantised together: enough to keep a GPU busy, and few enough for a CPU's cache.
 GROUP_VALUES = {"cuda": 2**25, "cpu": 2**20}
 Job = Callable[[], None]
+Members = tuple[Source, Int[np.ndarray, " member"]]  # The chunks of a micro-batch that take targets from one store.
 
 
 class MicroBatch(NamedTuple):
@@ -55,24 +56,29 @@ class Loader:
         self._unroll, self._readers = config.batch.unroll, config.runtime.readers
         self._pure_noise = config.loss.pure_noise
         most = math.ceil(config.batch.lanes / ranks.count)
-        self.passes = math.ceil(most / config.batch.micro_lanes)  # Micro-batches per step.
+        self.passes = math.ceil(most / (config.batch.micro_lanes or most))  # Micro-batches per step.
         self.width = math.ceil(most / self.passes)  # Lanes per micro-batch.
         self.lanes = ranks.share(config.batch.lanes)
         per_view = sum((1 + len(n.key_frames)) * n.teacher.tokens * n.teacher.width for n in corpus.needs.values())
         fitting = GROUP_VALUES[ranks.device.type] // max(per_view * len(corpus.views), 1)
         self._group = max(1, min(fitting, self.width * self._unroll))  # Chunks.
+        # The compiled losses have a graph for each form of targets. The first micro-batch brings all the forms, if
+        # only as empty groups, so that a store that comes up later does not stop the run for the compiler.
+        forms = {(len(source.views), *source.packings.values()): source for source in corpus.sources}
+        self._forms = list(forms.values()) if config.runtime.compile and corpus.needs and len(forms) > 1 else []
 
     def stream(self, steps: Iterable[Step], jitter: float = 0) -> Generator[MicroBatch]:
         """A micro-batch is valid until the next one is asked for."""
         cuts = [self.lanes[index * self.width : (index + 1) * self.width] for index in range(self.passes)]
         work = ((step, lanes) for step in steps for lanes in cuts)
+        forms = iter([self._forms])
 
         def load(buffers: _Buffers) -> tuple[_Buffers, MicroBatch, Tensor] | None:
             if (task := next(work, None)) is None:
                 return None
             if buffers.copied:
                 buffers.copied.synchronize()
-            batch, colours, jobs = self._assemble(*task, buffers)
+            batch, colours, jobs = self._assemble(*task, buffers, next(forms, []))
             # One share for each thread. Handing out single jobs wakes threads so often that it costs a tenth more.
             list(readers.map(_run_all, (jobs[first :: self._readers] for first in range(self._readers))))
             return buffers, MicroBatch(*task, batch), colours
@@ -96,20 +102,20 @@ class Loader:
         corpus, on_gpu, chunks = self._corpus, self._device.type == "cuda", self.width * self._unroll
         zeros = partial(torch.zeros, pin_memory=on_gpu)
         # Each store's last group may be only partly full.
-        members = chunks + min(len(corpus.sources), chunks) * (self._group - 1)
+        members = chunks + min(len(corpus.sources), chunks) * (self._group - 1) + len(self._forms) * self._group
         features = {}
         for role, need in corpus.needs.items():
-            row_bytes = max(source.store.packings[need.teacher.name].row_bytes for source in corpus.sources)
+            row_bytes = max(source.packings[role].row_bytes for source in corpus.sources)
             features[role] = zeros(members * (1 + len(need.key_frames)) * row_bytes, dtype=torch.uint8)
         return _Buffers(
             images=zeros(chunks, len(corpus.views), corpus.image_size, corpus.image_size, 3, dtype=torch.uint8),
             noise=Flow(*(zeros(chunks, *size) for size in self._spec.architecture.flow_sizes)),
             features=features,
-            copied=torch.cuda.Event() if on_gpu else None,
+            copied=torch.cuda.Event(blocking=True) if on_gpu else None,
         )
 
     def _assemble(
-        self, step: Step, lanes: range, buffers: _Buffers
+        self, step: Step, lanes: range, buffers: _Buffers, forms: list[Source]
     ) -> tuple[Batch, Float[Tensor, "chunk view 3"], list[Job]]:
         """The batch, its draws for colour jitter, and the jobs that have yet to fill them."""
         spec, filled = self._spec, [*lanes, *[min(self.lanes, default=0)] * (self.width - len(lanes))]
@@ -137,6 +143,7 @@ class Loader:
         # A missing view is masked, but what an earlier batch left there must not differ after a resume.
         images[~has_view] = 0
 
+        members = self._members(np.where(real & chunks(step.has_targets), sources, -1), forms)
         state, tensor = chunks(step.state), torch.from_numpy
         batch = Batch(
             images=buffers.images.movedim(-1, 2),
@@ -149,19 +156,18 @@ class Loader:
             weight=tensor(real).float(),
             time=tensor(time),
             noise=buffers.noise,
-            targets=self._targets(np.where(real & chunks(step.has_targets), sources, -1), rows, buffers, jobs),
+            targets=self._targets(members, rows, buffers, jobs),
         )
         return batch, tensor(colours), jobs
 
     def _targets(
-        self, sources: Int[np.ndarray, " chunk"], rows: Int[np.ndarray, " chunk"], buffers: _Buffers, jobs: list[Job]
+        self, by_source: Iterable[Members], rows: Int[np.ndarray, " chunk"], buffers: _Buffers, jobs: list[Job]
     ) -> list[Targets]:
-        """Adds its reads to `jobs`. `sources` is -1 for a chunk with no targets, which then costs nothing."""
+        """Adds its reads to `jobs`."""
         groups, free = [], dict(buffers.features)
-        for source, members in self._members(sources):
+        for source, members in by_source:
             count = max(1, math.ceil(len(members) / self._group))
-            packings = {role: source.store.packings[need.teacher.name] for role, need in source.needs.items()}
-            packed = {}
+            packings, packed = source.packings, {}
             for role, need in source.needs.items():
                 size = (count * self._group, 1 + len(need.key_frames), packings[role].row_bytes)
                 own, free[role] = free[role][: math.prod(size)].view(size), free[role][math.prod(size) :]
@@ -180,10 +186,12 @@ class Loader:
                 groups.append(Targets(chunks[group], weights[group], views, features, packings))
         return groups
 
-    def _members(self, sources: Int[np.ndarray, " chunk"]) -> Iterator[tuple[Source, Int[np.ndarray, " member"]]]:
-        if self._corpus.needs and (sources < 0).all():
-            # An empty group, so that every rank has a gradient for the heads to reduce.
-            yield self._corpus.sources[0], np.empty(0, np.int64)
+    def _members(self, sources: Int[np.ndarray, " chunk"], forms: list[Source]) -> Iterator[Members]:
+        """`sources` is -1 for a chunk with no targets, which then costs nothing."""
+        if self._corpus.needs and (sources < 0).all() and not forms:
+            forms = self._corpus.sources[:1]  # So that every rank has a gradient for the heads to reduce.
+        for source in forms:
+            yield source, np.empty(0, np.int64)
         for index, source in enumerate(self._corpus.sources):
             if len(own := np.flatnonzero(sources == index)):
                 yield source, own

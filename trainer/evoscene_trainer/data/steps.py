@@ -1,7 +1,8 @@
 """A step's global batch, as far as it is known without reading a shard. It is the same on every rank."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -41,11 +42,16 @@ def plan_steps(
     held_out: bool = False,
     done: int = 0,
     position: Position | None = None,
+    prompt_length: int = 0,
 ) -> Iterator[Step]:
-    """Endless. Held-out steps ignore the run's seed, so that every validation of every run sees the same ones."""
+    """Endless. Held-out steps ignore the run's seed, so that every validation of every run sees the same ones.
+
+    Prompts are padded to `prompt_length`, or else to the longest of their step.
+    """
     seed = 0 if held_out else config.seed
     deals = make_lanes(corpus, config, corpus.starts(held_out), seed, position)
-    return (_describe(corpus, config, tokenizer, deal, seed, number) for number, deal in enumerate(deals, done + 1))
+    encode = partial(encode_prompts, tokenizer, at_least=prompt_length)
+    return (_describe(corpus, config, encode, deal, seed, number) for number, deal in enumerate(deals, done + 1))
 
 
 def make_lanes(
@@ -62,7 +68,7 @@ def make_lanes(
     )
 
 
-def _describe(corpus: Corpus, config: Config, tokenizer: Tokenizer, deal: Deal, seed: int, number: int) -> Step:
+def _describe(corpus: Corpus, config: Config, encode: Callable, deal: Deal, seed: int, number: int) -> Step:
     grid = deal.row.shape
     has_targets = np.empty(grid, bool)
     state = np.empty((*grid, len(corpus.state.dimensions)), np.float32)
@@ -76,7 +82,7 @@ def _describe(corpus: Corpus, config: Config, tokenizer: Tokenizer, deal: Deal, 
 
     draws = np.random.default_rng([seed, number, 0, WORDING]).random(deal.row.size)
     chunks = zip(deal.source.flat, deal.row.flat, draws, strict=True)
-    prompts = encode_prompts(tokenizer, [corpus.sources[index].instruction(row, draw) for index, row, draw in chunks])
+    prompts = encode([corpus.sources[index].instruction(row, draw) for index, row, draw in chunks])
     words, has_word = (array.reshape(*grid, -1) for array in prompts)
 
     counts = {

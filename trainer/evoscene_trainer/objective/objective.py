@@ -17,10 +17,13 @@ from evoscene_trainer.objective.batch import TERMS, Batch, Targets
 from evoscene_trainer.objective.heads import DepthHead, SceneDecoder
 from evoscene_trainer.objective.predictor import ScenePredictor
 from evoscene_trainer.policy.architecture import Architecture
-from evoscene_trainer.policy.expert import Flow
+from evoscene_trainer.policy.expert import Clock, Context, Flow
+from evoscene_trainer.policy.layers import Cache
 from evoscene_trainer.policy.network import PolicyNetwork, Prefix, Scene
 
 TIME_FLOOR = 0.1  # Bounds the scene loss's weight of 1 / time².
+
+Scenes = Float[Tensor, "chunk frame slot width"]  # Now, and then at each key frame.
 
 
 class Outcome(NamedTuple):
@@ -58,25 +61,15 @@ class Objective(nn.Module):
         if self.at_euler_times:
             batch = batch._replace(time=(batch.time * self.shape.euler_steps).ceil() / self.shape.euler_steps)
         prefix = self.policy.observe(batch.images, batch.words, batch.present)
-        predictions, latents = [], []
-        clocks = self.policy.expert.clocks(batch.time, passes=len(batch.time) // len(carried))
-        for (at, observed), clock in zip(self._unroll(prefix, lanes=len(carried)), clocks, strict=True):
-            state, actions, time = batch.state[at], batch.actions[at], batch.time[at]
-            scene, context = self.policy.correct(observed, carried, batch.fresh[at])
-            future = self.predictor(state, scene, actions) if self.shape.slots else batch.noise.scene[at]
-            noisy = Flow(
-                torch.lerp(actions, batch.noise.actions[at], time[:, None, None]),
-                torch.lerp(future.detach(), batch.noise.scene[at], time[:, None, None, None]),
-            )
-            predicted = self.policy.expert(context, state, noisy, clock)
-            if self.shape.recurrent:
-                # Straight-through. The value is the expert's, as it will be on the robot. The gradient goes to the
-                # predictor, which thereby learns to keep what later chunks need.
-                carried = self.policy.next_prior(predicted.scene.detach() + (future - future.detach()))
-            predictions.append(predicted)
-            latents.append(torch.cat([scene[:, None], future], dim=1))
-        velocity, clean_scene = (torch.cat(parts) for parts in zip(*predictions, strict=True))
-        scenes = torch.cat(latents)
+        clock = self.policy.expert.clock(batch.time)
+        if self.shape.recurrent:
+            scenes, context = self._follow_lanes(batch, prefix, clock, carried)
+        else:  # No chunk waits for another.
+            scenes, context = self._scenes(batch, slice(None), prefix, batch.noise.scene[:, 0])
+        noisy = _noisy(batch, slice(None), scenes)
+        velocity, clean_scene = self.policy.expert(context, batch.state, noisy, clock)
+        if self.shape.recurrent:
+            carried = self.policy.next_prior(clean_scene[-len(carried) :])
 
         errors = self._anchor_errors(batch, prefix, scenes)
         # A head that gives the clean actions is judged on those, and their error is the velocity's times the time.
@@ -105,8 +98,8 @@ class Objective(nn.Module):
     def foresee(self, batch: Batch) -> Foresight:
         """For the first chunk that has targets, on a fresh prior."""
         prefix, targets = self.policy.observe(batch.images, batch.words, batch.present), batch.targets[0]
-        scene, _ = self.policy.correct(prefix, batch.noise.scene[:, 0], torch.ones_like(batch.fresh))
-        scenes = torch.cat([scene[:, None], self.predictor(batch.state, scene, batch.actions)], dim=1)
+        afresh = batch._replace(fresh=torch.ones_like(batch.fresh))
+        scenes, _ = self._scenes(afresh, slice(None), prefix, batch.noise.scene[:, 0])
         chunk, true = targets.chunks[0], decode(targets.packed["3d"][0], targets.packings["3d"])
         return Foresight(self.decoder(scenes[chunk], targets.views), true, batch.images[chunk, targets.views])
 
@@ -129,16 +122,43 @@ class Objective(nn.Module):
         features = decode(targets.packed["depth"][:, 0], targets.packings["depth"])
         return F.smooth_l1_loss(predicted, features, reduction="none").mean(dim=(2, 3)).sum(dim=1)
 
-    def image_tokens(self, prefix: Prefix) -> Float[Tensor, "chunk view token width"]:
+    def image_tokens(self, hidden: Float[Tensor, "chunk token width"]) -> Float[Tensor, "chunk view token width"]:
         views, tokens = self.shape.views, self.shape.tokens_per_view
-        return prefix.hidden[:, : views * tokens].unflatten(1, (views, tokens))
+        return hidden[:, : views * tokens].unflatten(1, (views, tokens))
 
-    def _anchor_errors(
-        self, batch: Batch, prefix: Prefix, scenes: Float[Tensor, "chunk frame slot width"]
-    ) -> dict[str, Float[Tensor, " chunk"]]:
+    def _follow_lanes(self, batch: Batch, prefix: Prefix, clock: Clock, carried: Scene) -> tuple[Scenes, Context]:
+        """Chunk after chunk, each on the prior that the one before leaves.
+
+        No gradient passes from one chunk to the next through the expert. So it runs here only for the prior's value,
+        and its losses come from one later pass over all chunks, which launches a quarter of the kernels.
+        """
+        steps = len(batch.time) // len(carried)
+        latents, caches = [], []
+        for (at, observed), step_clock in zip(self._unroll(prefix, len(carried)), clock.split(steps), strict=True):
+            scenes, context = self._scenes(batch, at, observed, carried)
+            latents.append(scenes)
+            caches.append(context.cache)
+            if len(latents) < steps:
+                with torch.no_grad():
+                    predicted = self.policy.expert(context, batch.state[at], _noisy(batch, at, scenes), step_clock)
+                # Straight-through. The value is the expert's, as it will be on the robot. The gradient goes to the
+                # predictor, which thereby learns to keep what later chunks need.
+                future = scenes[:, 1:]
+                carried = self.policy.next_prior(predicted.scene + (future - future.detach()))
+        torch.clear_autocast_cache()  # A weight that was cast with no gradient must not serve the pass that needs one.
+        return torch.cat(latents), self.policy.context(Cache.joined(caches, "batch"), batch.present)
+
+    def _scenes(self, batch: Batch, at: slice, observed: Prefix, carried: Scene) -> tuple[Scenes, Context]:
+        """For the chunks at `at`, with what their expert reads."""
+        scene, context = self.policy.correct(observed, carried, batch.fresh[at])
+        if not self.shape.slots:
+            return torch.cat([scene[:, None], batch.noise.scene[at]], dim=1), context
+        return torch.cat([scene[:, None], self.predictor(batch.state[at], scene, batch.actions[at])], dim=1), context
+
+    def _anchor_errors(self, batch: Batch, prefix: Prefix, scenes: Scenes) -> dict[str, Float[Tensor, " chunk"]]:
         """Group by group, and again in the backward pass, so that only one group's features are ever in fp32."""
         errors = dict.fromkeys(TERMS, torch.zeros_like(batch.time))
-        images = self.image_tokens(prefix)
+        images = self.image_tokens(prefix.hidden)
         # A lone group has nothing to make room for.
         run: Callable[..., Tensor] = recomputed if len(batch.targets) > 1 else operator.call
         for targets in batch.targets:
@@ -161,6 +181,17 @@ class Objective(nn.Module):
             yield slice(step * lanes, (step + 1) * lanes), observed
 
 
+def _noisy(batch: Batch, at: slice, scenes: Scenes) -> Flow:
+    """What the expert is given for the chunks at `at`, whose `scenes` these are."""
+    time = batch.time[at]
+    return Flow(
+        torch.lerp(batch.actions[at], batch.noise.actions[at], time[:, None, None]),
+        torch.lerp(scenes[:, 1:].detach(), batch.noise.scene[at], time[:, None, None, None]),
+    )
+
+
 def recomputed[T](function: Callable[..., T], *arguments: object) -> T:
     """Keeps none of the call's activations. Nothing in the model is random, so no generator state is kept either."""
+    if not torch.is_grad_enabled():
+        return function(*arguments)
     return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)

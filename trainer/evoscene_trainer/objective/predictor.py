@@ -5,7 +5,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from evoscene_trainer.policy.architecture import Architecture
-from evoscene_trainer.policy.layers import Layer, PreciseLinear, attention_pattern, learned, unit_scale
+from evoscene_trainer.policy.layers import Layer, PreciseLinear, attention_pattern, learned, product_dtype, unit_scale
 from evoscene_trainer.policy.network import Scene
 
 
@@ -45,7 +45,7 @@ class ScenePredictor(nn.Module):
         queries = scene.repeat(1, len(shape.key_frames), 1) + self.query_embedding
         x = torch.cat([self.state_proj(state)[:, None], scene, self.action_proj(actions), queries], dim=1)
         positions = torch.arange(x.shape[1], device=x.device)
-        pattern = attention_pattern(positions[None], self.sees[None], shape.backbone, x.dtype)
+        pattern = attention_pattern(positions[None], self.sees[None], shape.backbone, product_dtype(x))
         for layer in self.layers:
             x, _ = layer(x, pattern)
         return unit_scale(x[:, -shape.scene_tokens :]).unflatten(1, (-1, shape.slots))

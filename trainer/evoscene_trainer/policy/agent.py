@@ -14,7 +14,7 @@ from evoscene_schemas.images import resize_image
 from evoscene_trainer.policy.engine import Engine, Inputs
 from evoscene_trainer.policy.expert import Flow
 from evoscene_trainer.policy.masks import Presence
-from evoscene_trainer.policy.network import Prefix, Scene
+from evoscene_trainer.policy.network import Scene
 from evoscene_trainer.policy.prompt import encode_prompts
 from evoscene_trainer.policy.spec import PolicySpec
 
@@ -24,7 +24,8 @@ Images = Mapping[str, UInt8[np.ndarray, "height width 3"]]  # RGB, by view.
 class Chunk(NamedTuple):
     actions: Float[np.ndarray, "spacing action"]  # In the robot's units and order.
     scene_mismatch: float | None  # None when no prior was carried.
-    prefix: Prefix
+    hidden: Float[torch.Tensor, "1 token width"]  # Of the prefix.
+    present: Presence
     scene: Scene  # Now, after the correction.
     next_prior: Scene | None
 
@@ -73,8 +74,8 @@ class Policy:
         pixels, has_view, words, has_word, packed, used, fresh = (torch.tensor(a, device=device) for a in arrays)
         noise = Flow(*(torch.randn(1, *size, generator=self._generator).to(device) for size in shape.flow_sizes))
         carried = torch.zeros_like(noise.scene[:, 0]) if prior is None else prior
-        inputs = Inputs(pixels, words, Presence(has_view, has_word), packed, used, fresh, carried, noise)
-        prefix, scene, clean = self.engine(inputs)
+        present = Presence(has_view, has_word)
+        hidden, scene, clean = self.engine(Inputs(pixels, words, present, packed, used, fresh, carried, noise))
         actions = spec.unpack_actions(clean.actions[0].cpu().numpy(), state)[: shape.spacing]
         if not (np.isfinite(actions).all() and clean.scene.isfinite().all()):
             self._prior = None
@@ -82,7 +83,8 @@ class Policy:
                 "The policy's output is not finite, so no action is given. Stop, and check its weights."
             )
         self._prior = self.engine.network.next_prior(clean.scene) if shape.recurrent else None
-        return Chunk(actions, None if prior is None else scene_mismatch(prior, scene), prefix, scene, self._prior)
+        mismatch = None if prior is None else scene_mismatch(prior, scene)
+        return Chunk(actions, mismatch, hidden, present, scene, self._prior)
 
     def _state(self, given: object) -> Float[np.ndarray, " state"]:
         count = len(self.spec.state.dimensions)

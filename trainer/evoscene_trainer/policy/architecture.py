@@ -72,6 +72,15 @@ class Architecture(Record):
         return len(self.key_frames) * self.slots
 
     @property
+    def suffix_tokens(self) -> int:
+        """The expert's: the state, the future scenes and the actions."""
+        return 1 + self.scene_tokens + self.horizon
+
+    def prefix_tokens(self, prompt_length: int) -> int:
+        """The images, their observation slots and the prompt."""
+        return self.views * (self.tokens_per_view + self.slots) + prompt_length
+
+    @property
     def flow_sizes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Of one chunk's actions and of its future scenes."""
         return (self.horizon, self.backbone.action_width), (len(self.key_frames), self.slots, self.backbone.width)

@@ -8,7 +8,7 @@ from torch import nn
 from evoscene_trainer.policy.layers import Layer
 from evoscene_trainer.policy.vision import VisionBlock
 
-GRAPH_LIMIT = 128  # One Layer serves the prefix, the prior, the expert and the predictor, each at a few prompt lengths.
+GRAPH_LIMIT = 128  # One Layer serves the prefix, the prior, the expert and the predictor, of every model in a process.
 
 
 def compiled(function: Callable) -> Callable:

@@ -8,14 +8,16 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int, UInt8
 from torch import Tensor
 
+from evoscene_schemas.devices import compiler_errors, describe_device
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_trainer.policy.compiling import compiled, wrap_blocks
 from evoscene_trainer.policy.cuda_graph import CudaGraph
 from evoscene_trainer.policy.expert import Flow
+from evoscene_trainer.policy.fused import FusedNetwork
 from evoscene_trainer.policy.masks import Presence
-from evoscene_trainer.policy.network import PolicyNetwork, Prefix, Scene
+from evoscene_trainer.policy.network import PolicyNetwork, Scene
 
-SHORTEST_PROMPT = 64  # In tokens, padding included. It holds most instructions, so one graph usually serves all.
+PROMPT_LENGTHS = (64, 128)  # In tokens, padding included. The first chunk compiles and records these.
+WITHOUT_COMPILER = "pass --no-compile (`compile=False` in Python)"
 
 
 class Inputs(NamedTuple):
@@ -30,56 +32,80 @@ class Inputs(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    prefix: Prefix  # Without its cache.
+    hidden: Float[Tensor, "batch token width"]  # Of the prefix.
     scene: Scene
     clean: Flow
 
 
 class Engine:
+    """Runs the network stage by stage, as training does. The faster engines are held to its values."""
+
     def __init__(self, network: PolicyNetwork, half_precision: bool = False) -> None:
         self.network, self.device, self._half_precision = network, network.norm.weight.device, half_precision
 
     def __call__(self, inputs: Inputs) -> Outputs:
-        return self._run(inputs)
+        with torch.no_grad(), self._precision():
+            return self._run(inputs)
 
-    @torch.no_grad()
     def _run(self, inputs: Inputs) -> Outputs:
-        with torch.autocast(self.device.type, torch.bfloat16, self._half_precision, cache_enabled=False):
-            prefix = self.network.observe(inputs.images.movedim(-1, 2), inputs.words, inputs.present)
-            scene, context = self.network.correct(prefix, inputs.carried, inputs.fresh)
-            clean = self.network.sample(context, inputs.state, inputs.noise, inputs.used)
-        return Outputs(prefix._replace(cache=[]), scene, clean)
+        prefix = self.network.observe(inputs.images.movedim(-1, 2), inputs.words, inputs.present)
+        scene, context = self.network.correct(prefix, inputs.carried, inputs.fresh)
+        return Outputs(prefix.hidden, scene, self.network.sample(context, inputs.state, inputs.noise, inputs.used))
+
+    def _precision(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, self._half_precision, cache_enabled=False)
 
 
-class GraphEngine(Engine):
+class FusedEngine(Engine):
+    """After this, the network serves only for inference."""
+
+    def __init__(self, network: PolicyNetwork, half_precision: bool, compile: bool = False) -> None:
+        super().__init__(network, half_precision)
+        with torch.no_grad(), self._precision():
+            self._fused = FusedNetwork(network, compile)
+
+    def _run(self, inputs: Inputs) -> Outputs:
+        images, present = inputs.images.movedim(-1, 2), inputs.present
+        hidden, scene, buffers = self._fused.observe(images, inputs.words, present, inputs.carried, inputs.fresh)
+        return Outputs(hidden, scene, self._fused.sample(buffers, present, inputs.state, inputs.noise, inputs.used))
+
+
+class GraphEngine(FusedEngine):
     """For a GPU, where a chunk is thousands of small kernels and launching them takes longer than running them."""
 
     def __init__(self, network: PolicyNetwork, half_precision: bool, compile: bool) -> None:
-        super().__init__(network, half_precision)
+        super().__init__(network, half_precision, compile)
         self._graphs: dict[int, CudaGraph[Inputs, Outputs]] = {}  # By prompt length.
         self._lock = threading.Lock()  # A graph has one place for its inputs.
-        if compile:
-            wrap_blocks(network, compiled)
 
     def __call__(self, inputs: Inputs) -> Outputs:
         needed = inputs.words.shape[1]
-        length = max(min(self._graphs, default=SHORTEST_PROMPT), 1 << (needed - 1).bit_length())
-        words, has_word = (F.pad(tensor, (0, length - needed)) for tensor in (inputs.words, inputs.present.words))
-        inputs = inputs._replace(words=words, present=inputs.present._replace(words=has_word))
+        length = max(PROMPT_LENGTHS[0], 1 << (needed - 1).bit_length())
         with self._lock:
+            if not self._graphs:
+                self._graphs = {usual: self._record(inputs, usual) for usual in {*PROMPT_LENGTHS, length}}
             if length not in self._graphs:
-                self._graphs[length] = self._record(inputs)
-            return self._graphs[length](inputs)
+                # Robots are moving by now, and must not wait for the compiler.
+                with torch.compiler.set_stance("eager_on_recompile"):
+                    self._graphs[length] = self._record(inputs, length)
+            return self._graphs[length](_with_prompt_length(inputs, length))
 
-    def _record(self, inputs: Inputs) -> CudaGraph[Inputs, Outputs]:
-        if self._graphs:  # Robots are moving by now, and must not wait for the compiler.
-            with torch.compiler.set_stance("eager_on_recompile"):
-                return CudaGraph(self._run, inputs)
+    def _record(self, inputs: Inputs, length: int) -> CudaGraph[Inputs, Outputs]:
         try:
-            return CudaGraph(self._run, inputs)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise EvoSceneError(
-                f"The policy cannot be compiled here ({cause}). Install a C compiler, or pass --no-compile "
-                "(`compile=False` in Python)."
-            ) from None
+            with compiler_errors(WITHOUT_COMPILER):
+                return CudaGraph(super().__call__, _with_prompt_length(inputs, length))
+        except torch.OutOfMemoryError:
+            raise out_of_memory(self.device) from None
+
+
+def out_of_memory(device: torch.device) -> EvoSceneError:
+    return EvoSceneError(
+        f"The policy does not fit in the free memory of {describe_device(device)}. Stop other processes that use it, "
+        "or give another --device."
+    )
+
+
+def _with_prompt_length(inputs: Inputs, length: int) -> Inputs:
+    padding = (0, length - inputs.words.shape[1])
+    present = inputs.present._replace(words=F.pad(inputs.present.words, padding))
+    return inputs._replace(words=F.pad(inputs.words, padding), present=present)

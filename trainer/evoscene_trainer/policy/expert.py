@@ -1,15 +1,15 @@
 """The action expert: one denoising pass over [state, scene, actions], reading the VLM's keys and values."""
 
 import math
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from evoscene_trainer.policy.architecture import Architecture
-from evoscene_trainer.policy.layers import KeysValues, Layer, Pattern, PreciseLinear, RMSNorm, learned
+from evoscene_trainer.policy.layers import Cache, Layer, Pattern, PreciseLinear, RMSNorm, learned
 
 SHORTEST_PERIOD, LONGEST_PERIOD = 0.004, 4.0
 
@@ -17,7 +17,7 @@ SHORTEST_PERIOD, LONGEST_PERIOD = 0.004, 4.0
 class Context(NamedTuple):
     """What the expert reads. It stays the same through all Euler steps."""
 
-    cache: list[KeysValues]
+    cache: Cache
     pattern: Pattern
 
 
@@ -34,6 +34,10 @@ class Clock(NamedTuple):
     time: Float[Tensor, " #batch"]
     embedding: Float[Tensor, "#batch 1 expert_width"]
     modulation: Float[Tensor, "#batch layer norm 2 expert_width"]
+
+    def split(self, parts: int) -> list["Clock"]:
+        """Equal parts of the batch."""
+        return list(map(Clock, *(tensor.chunk(parts) for tensor in self)))
 
 
 class Expert(nn.Module):
@@ -59,15 +63,33 @@ class Expert(nn.Module):
         periods = SHORTEST_PERIOD * (LONGEST_PERIOD / SHORTEST_PERIOD) ** torch.linspace(0, 1, width // 2, device="cpu")
         self.register_buffer("frequencies", 2 * math.pi / periods, persistent=False)
 
-    def clocks(self, time: Float[Tensor, " passes_x_batch"], passes: int) -> list[Clock]:
-        """For several passes at once, which takes four small products out of every layer of each."""
+    def clock(self, time: Float[Tensor, " batch"]) -> Clock:
+        """One product gives every layer its modulation, and can serve several passes."""
         angles = time[:, None, None] * self.frequencies  # Up to 1,571 radians, so time must stay in fp32.
         embedding = torch.cat([angles.sin(), angles.cos()], dim=-1)
-        modulation = torch.stack([cast(Layer, layer).modulation(embedding) for layer in self.layers], dim=1)
-        return list(map(Clock, time.chunk(passes), embedding.chunk(passes), modulation.chunk(passes)))
+        norms = [norm for norm in self.layers.modules() if isinstance(norm, RMSNorm)]
+        linears = [linear for norm in norms for linear in (norm.gamma, norm.beta)]
+        weight, bias = torch.cat([linear.weight for linear in linears]), torch.cat([linear.bias for linear in linears])
+        modulation = F.linear(embedding[:, 0], weight, bias).unflatten(1, (len(self.layers), 2, 2, -1))
+        return Clock(time, embedding, modulation)
+
+    def euler_clocks(self) -> list[Clock]:
+        """One for each step of sampling, from time 1 downwards."""
+        steps = self.shape.euler_steps
+        return self.clock(torch.arange(steps, 0, -1, device=self.frequencies.device) / steps).split(steps)
 
     def forward(self, context: Context, state: Float[Tensor, "batch state"], noisy: Flow, clock: Clock) -> Flow:
         """Returns the actions' velocity and the *clean* scene: this width cannot express the scene's wider noise."""
+        x = self.embed(state, noisy, clock)
+        for layer, past, modulation in zip(
+            self.layers, context.cache.layers(), clock.modulation.unbind(1), strict=True
+        ):
+            x, _ = layer(x, context.pattern, past, modulation)
+        return self.read_out(x, noisy, clock)
+
+    def embed(
+        self, state: Float[Tensor, "batch state"], noisy: Flow, clock: Clock
+    ) -> Float[Tensor, "batch token expert_width"]:
         actions = self.action_in_proj(noisy.actions)
         actions = self.action_time_mlp_in(torch.cat([actions, clock.embedding.expand_as(actions)], dim=-1))
         tokens = [self.state_proj(state)[:, None], self.action_time_mlp_out(F.silu(actions)).float()]
@@ -75,11 +97,22 @@ class Expert(nn.Module):
             tokens[1] = tokens[1] + self.step_embedding
         if self.shape.slots:
             tokens.insert(1, self.scene_in_proj(noisy.scene.flatten(1, 2)).float() + self.scene_embedding)
-        x = torch.cat(tokens, dim=1)
-        for layer, past, modulation in zip(self.layers, context.cache, clock.modulation.unbind(1), strict=True):
-            x, _ = layer(x, context.pattern, past, modulation)
+        return torch.cat(tokens, dim=1)
+
+    def read_out(self, x: Float[Tensor, "batch token expert_width"], noisy: Flow, clock: Clock) -> Flow:
         _, scene, actions = self.norm(x).split([1, self.shape.scene_tokens, self.shape.horizon], dim=1)
         clean = self.scene_out_proj(scene).float().view_as(noisy.scene) if self.shape.slots else noisy.scene
         out = self.action_out_proj(actions)
         velocity = (noisy.actions - out) / clock.time[:, None, None] if self.shape.action_head == "clean" else out
         return Flow(velocity, clean)
+
+
+def euler_step(
+    noisy: Flow, predicted: Flow, noise: Flow, used: Bool[Tensor, " action"], clock: Clock, steps: int
+) -> Flow:
+    """One of `steps` equal steps from noise at time 1 to clean actions and scenes at time 0."""
+    velocity, clean_scene = predicted
+    remaining = (clock.time * steps).round()
+    # No loss trains the velocity of padding dimensions. They follow the path that they have in training.
+    actions = noisy.actions - torch.where(used, velocity, noise.actions) / steps
+    return Flow(actions, noisy.scene - (noisy.scene - clean_scene) / remaining)

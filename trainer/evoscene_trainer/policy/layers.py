@@ -1,12 +1,13 @@
 """The transformer layer that the language model, the action expert and the Scene Predictor are all made of."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from evoscene_trainer.policy.architecture import Backbone
 
@@ -16,6 +17,34 @@ BIAS_ALIGNMENT = 16  # Of a mask's rows. PyTorch's fused CUDA attention copies a
 
 KeysValues = tuple[Float[Tensor, "batch kv_head token head_size"], Float[Tensor, "batch kv_head token head_size"]]
 Modulation = Float[Tensor, "batch 2 width"]  # The scale and the shift that the flow's time gives a norm.
+
+
+class Cache(NamedTuple):
+    """The keys and values of all layers in two tensors, so that cutting or joining them is not a kernel per layer."""
+
+    keys: Float[Tensor, "layer batch kv_head token head_size"]
+    values: Float[Tensor, "layer batch kv_head token head_size"]
+
+    @classmethod
+    def of_layers(cls, layers: Sequence[KeysValues]) -> "Cache":
+        keys, values = zip(*layers, strict=True)
+        return cls(torch.stack(keys), torch.stack(values))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Cache"], along: Literal["batch", "token"]) -> "Cache":
+        keys, values = zip(*parts, strict=True)
+        axis = 1 if along == "batch" else 3
+        return cls(torch.cat(keys, axis), torch.cat(values, axis))
+
+    def layers(self) -> list[KeysValues]:
+        return list(zip(self.keys.unbind(), self.values.unbind(), strict=True))
+
+    def tokens(self, chosen: slice) -> "Cache":
+        return Cache(self.keys[:, :, :, chosen], self.values[:, :, :, chosen])
+
+    def split(self, parts: int) -> list["Cache"]:
+        """Equal parts of the batch."""
+        return list(map(Cache, self.keys.chunk(parts, dim=1), self.values.chunk(parts, dim=1)))
 
 
 class Pattern(NamedTuple):
@@ -35,6 +64,13 @@ def attention_pattern(
     padded = F.pad(sees, (0, -keys % BIAS_ALIGNMENT)).repeat_interleave(sizes.heads // sizes.kv_heads, dim=1)
     bias = torch.zeros_like(padded, dtype=dtype).masked_fill(~padded, -torch.inf)
     return Pattern(angles.cos(), angles.sin(), bias[:, None, :, :keys])
+
+
+def product_dtype(x: Tensor) -> torch.dtype:
+    """What a linear layer turns `x` into."""
+    kind = x.device.type
+    is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_cast else x.dtype
 
 
 def rotate(
@@ -72,9 +108,6 @@ class RMSNorm(nn.Module):
             self.gamma = nn.Linear(width, width)
             self.beta = nn.Linear(width, width)
 
-    def modulation(self, time: Float[Tensor, "batch 1 width"]) -> Modulation:
-        return torch.cat([self.gamma(time), self.beta(time)], dim=1)
-
     def forward(
         self, x: Float[Tensor, "*shape width"], modulation: Modulation | None = None
     ) -> Float[Tensor, "*shape width"]:
@@ -101,7 +134,12 @@ class Branching(nn.Module):
         layers = [getattr(self, name) for name in self.branches]
         if self.joined_weight is None:
             return [layer(x) for layer in layers]
-        return F.linear(x, self.joined_weight, self.joined_bias).split([layer.out_features for layer in layers], -1)
+        return self.joined(x).split([layer.out_features for layer in layers], -1)
+
+    def joined(self, x: Float[Tensor, "*shape width"]) -> Float[Tensor, "*shape outputs"]:
+        """All branches side by side, after `join`."""
+        assert self.joined_weight is not None
+        return F.linear(x, self.joined_weight, self.joined_bias)
 
     def join(self) -> None:
         """For inference: one product then serves all branches, whose weights become views of the joined ones."""
@@ -125,6 +163,14 @@ class SwiGLU(Branching):
 
     def forward(self, x: Float[Tensor, "*shape width"]) -> Float[Tensor, "*shape width"]:
         gate, up = self.branch(x)
+        if torch.compiler.is_compiling() and torch.is_grad_enabled():
+            # The compiler then forms gate x up again in the backward pass, which spares a fifth of a layer's memory.
+            return checkpoint(self._down, gate, up, use_reentrant=False)
+        return self._down(gate, up)
+
+    def _down(
+        self, gate: Float[Tensor, "*shape hidden"], up: Float[Tensor, "*shape hidden"]
+    ) -> Float[Tensor, "*shape width"]:
         return self.down_proj(F.silu(gate) * up)
 
 
@@ -160,9 +206,6 @@ class Layer(nn.Module):
         self.self_attn = GroupedAttention(width, sizes)
         self.post_attention_layernorm = RMSNorm(width, timed)
         self.mlp = SwiGLU(width, mlp)
-
-    def modulation(self, time: Float[Tensor, "batch 1 width"]) -> Float[Tensor, "batch norm 2 width"]:
-        return torch.stack([self.input_layernorm.modulation(time), self.post_attention_layernorm.modulation(time)], 1)
 
     def forward(
         self,

@@ -16,6 +16,7 @@ ones. Slots, prior and scene tokens are counted apart, from zero, so that they m
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Bool, Int
 from torch import Tensor
 
@@ -39,6 +40,12 @@ class Presence(NamedTuple):
 
     def prompt_start(self, shape: Architecture) -> Int[Tensor, "batch 1"]:
         return self.views.sum(dim=1, keepdim=True) * (shape.tokens_per_view + shape.backbone.prompt_gap)
+
+
+def observation_slots(shape: Architecture) -> slice:
+    """Where they are in the prefix."""
+    start = shape.views * shape.tokens_per_view
+    return slice(start, start + shape.views * shape.slots)
 
 
 def prefix_visibility(shape: Architecture, present: Presence) -> Visibility:
@@ -69,11 +76,22 @@ def prior_visibility(shape: Architecture, present: Presence) -> Visibility:
     return Visibility(positions[None], sees[:, None].expand(-1, shape.slots, -1))
 
 
+def joint_visibility(shape: Architecture, present: Presence) -> Visibility:
+    """For [images, observation slots, language, prior slots] in one pass, when the prior is known from the start."""
+    prefix, prior = prefix_visibility(shape, present), prior_visibility(shape, present)
+    batch, length = prefix.positions.shape
+    observed = observation_slots(shape)
+    reads_slots, reads_prior = prior.sees.split([shape.views * shape.slots, shape.slots], dim=2)
+    prior_rows = torch.cat([F.pad(reads_slots, (observed.start, length - observed.stop)), reads_prior], dim=2)
+    sees = torch.cat([F.pad(prefix.sees, (0, shape.slots)), prior_rows], dim=1)
+    return Visibility(torch.cat([prefix.positions, prior.positions.expand(batch, -1)], dim=1), sees)
+
+
 def suffix_visibility(shape: Architecture, present: Presence) -> Visibility:
     """For [state, scene, actions]. The keys are [images, observation slots, language, prior slots, these]."""
     prefix = present.of_prefix(shape)
     batch, scene = len(prefix), shape.scene_tokens
-    token = torch.arange(1 + scene + shape.horizon, device=prefix.device)
+    token = torch.arange(shape.suffix_tokens, device=prefix.device)
     block = (token > 0).long() + (token > scene).long()
     earlier = torch.cat([prefix, prefix.new_ones(batch, shape.slots)], dim=1)[:, None].expand(-1, len(token), -1)
     sees = torch.cat([earlier, (block[:, None] >= block).expand(batch, -1, -1)], dim=2)

@@ -13,9 +13,15 @@ from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor, nn
 
 from evoscene_trainer.policy.architecture import Architecture
-from evoscene_trainer.policy.expert import Context, Expert, Flow
-from evoscene_trainer.policy.layers import KeysValues, Layer, RMSNorm, attention_pattern, learned, unit_scale
-from evoscene_trainer.policy.masks import Presence, prefix_visibility, prior_visibility, suffix_visibility
+from evoscene_trainer.policy.expert import Context, Expert, Flow, euler_step
+from evoscene_trainer.policy.layers import Cache, Layer, RMSNorm, attention_pattern, learned, unit_scale
+from evoscene_trainer.policy.masks import (
+    Presence,
+    observation_slots,
+    prefix_visibility,
+    prior_visibility,
+    suffix_visibility,
+)
 from evoscene_trainer.policy.vision import VisionTower
 
 Scene = Float[Tensor, "batch slot width"]
@@ -23,17 +29,13 @@ Scene = Float[Tensor, "batch slot width"]
 
 class Prefix(NamedTuple):
     hidden: Float[Tensor, "batch token width"]  # [images, observation slots, language], after the final norm.
-    cache: list[KeysValues]
+    cache: Cache
     present: Presence
 
     def split(self, parts: int) -> list["Prefix"]:
         """Equal parts of the batch."""
         hidden, views, words = (tensor.chunk(parts) for tensor in (self.hidden, *self.present))
-        layers = [(keys.chunk(parts), values.chunk(parts)) for keys, values in self.cache]
-        return [
-            Prefix(hidden[i], [(keys[i], values[i]) for keys, values in layers], Presence(views[i], words[i]))
-            for i in range(parts)
-        ]
+        return list(map(Prefix, hidden, self.cache.split(parts), map(Presence, views, words)))
 
 
 class Slots(nn.Module):
@@ -43,6 +45,7 @@ class Slots(nn.Module):
 
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
+        self.recurrent = shape.recurrent
         self.bank = learned(shape.bank_size, shape.backbone.width)
         self.first_prior = learned(shape.slots, shape.backbone.width)
         self.prior_embedding = learned(shape.slots, shape.backbone.width)
@@ -54,6 +57,8 @@ class Slots(nn.Module):
         return self.pooling @ self.bank.float()
 
     def prior(self, carried: Scene, fresh: Bool[Tensor, " batch"]) -> Scene:
+        """Where `fresh`, the learned prior replaces the carried one."""
+        fresh = fresh if self.recurrent else torch.ones_like(fresh)
         return torch.where(fresh[:, None, None], self.first_prior, carried) + self.prior_embedding
 
 
@@ -70,52 +75,56 @@ class PolicyNetwork(nn.Module):
         if shape.slots:
             self.slots = Slots(shape)
 
-    def observe(
-        self, images: Shaped[Tensor, "batch view 3 y x"], words: Int[Tensor, "batch word"], present: Presence
-    ) -> Prefix:
+    def embed(
+        self, images: Shaped[Tensor, "batch view 3 y x"], words: Int[Tensor, "batch word"]
+    ) -> Float[Tensor, "batch token width"]:
+        """[images, observation slots, language]."""
         seen = self.vision(images.flatten(0, 1)).unflatten(0, images.shape[:2]).flatten(1, 2)
         tokens = [seen, self.embed_tokens(words).to(seen.dtype)]
         if self.shape.slots:
             tokens.insert(1, self.slots.observation().to(seen.dtype).repeat(len(seen), self.shape.views, 1))
-        x = torch.cat(tokens, dim=1)
+        return torch.cat(tokens, dim=1)
+
+    def observe(
+        self, images: Shaped[Tensor, "batch view 3 y x"], words: Int[Tensor, "batch word"], present: Presence
+    ) -> Prefix:
+        x = self.embed(images, words)
         pattern = attention_pattern(*prefix_visibility(self.shape, present), self.shape.backbone, x.dtype)
         cache = []
         for layer in self.layers:
             x, own = layer(x, pattern)
             cache.append(own)
-        return Prefix(self.norm(x), cache, present)
+        return Prefix(self.norm(x), Cache.of_layers(cache), present)
 
     def correct(self, prefix: Prefix, carried: Scene, fresh: Bool[Tensor, " batch"]) -> tuple[Scene, Context]:
-        """The scene now, and what the expert reads. Where `fresh`, the learned prior replaces the carried one."""
-        shape, dtype = self.shape, prefix.hidden.dtype
-        suffix = attention_pattern(*suffix_visibility(shape, prefix.present), shape.backbone, dtype)
+        """The scene now, and what the expert reads."""
+        shape = self.shape
         if not shape.slots:
-            return carried, Context(prefix.cache, suffix)
-        x = self.slots.prior(carried, fresh if shape.recurrent else torch.ones_like(fresh)).to(dtype)
-        pattern = attention_pattern(*prior_visibility(shape, prefix.present), shape.backbone, dtype)
-        start = shape.views * shape.tokens_per_view
-        observed = slice(start, start + shape.views * shape.slots)
+            return carried, self.context(prefix.cache, prefix.present)
+        x = self.slots.prior(carried, fresh).to(prefix.hidden.dtype)
+        pattern = attention_pattern(*prior_visibility(shape, prefix.present), shape.backbone, x.dtype)
         cache = []
-        for layer, (keys, values) in zip(self.layers, prefix.cache, strict=True):
+        for layer, past in zip(self.layers, prefix.cache.tokens(observation_slots(shape)).layers(), strict=True):
             # `forward` skips the module's hooks. Under FSDP, `observe` has gathered this layer, and its hooks would
             # free it and reduce its gradients again for every chunk.
-            x, own = layer.forward(x, pattern, (keys[:, :, observed], values[:, :, observed]))
-            cache.append((torch.cat([keys, own[0]], dim=2), torch.cat([values, own[1]], dim=2)))
-        return unit_scale(self.norm(x)), Context(cache, suffix)
+            x, own = layer.forward(x, pattern, past)
+            cache.append(own)
+        whole = Cache.joined([prefix.cache, Cache.of_layers(cache)], "token")
+        return unit_scale(self.norm(x)), self.context(whole, prefix.present)
+
+    def context(self, cache: Cache, present: Presence) -> Context:
+        pattern = attention_pattern(*suffix_visibility(self.shape, present), self.shape.backbone, cache.keys.dtype)
+        return Context(cache, pattern)
 
     def sample(
         self, context: Context, state: Float[Tensor, "batch state"], noise: Flow, used: Bool[Tensor, " action"]
     ) -> Flow:
-        """Euler steps from noise at time 1 to clean actions and scenes at time 0."""
-        steps = self.shape.euler_steps
-        actions, scene = noise
-        times = torch.arange(steps, 0, -1, device=state.device) / steps
-        for remaining, clock in zip(range(steps, 0, -1), self.expert.clocks(times, steps), strict=True):
-            velocity, clean_scene = self.expert(context, state, Flow(actions, scene), clock)
-            # No loss trains the velocity of padding dimensions. They follow the path that they have in training.
-            actions = actions - torch.where(used, velocity, noise.actions) / steps
-            scene = scene - (scene - clean_scene) / remaining
-        return Flow(actions, scene)
+        flow = noise
+        for clock in self.expert.euler_clocks():
+            flow = euler_step(
+                flow, self.expert(context, state, flow, clock), noise, used, clock, self.shape.euler_steps
+            )
+        return flow
 
     def next_prior(self, scenes: Float[Tensor, "batch key_frame slot width"]) -> Scene:
         """The scene at the moment when the next chunk starts."""

@@ -67,9 +67,9 @@ class Anchors:
     def _answers(self, term: str, moment: Moment, chunk: Chunk) -> dict[str, Features]:
         model, spec, device = self._model, self._spec, chunk.scene.device
         views = torch.tensor([spec.views.index(view) for view in self._views], device=device)
-        with torch.autocast(device.type, torch.bfloat16, chunk.prefix.hidden.dtype == torch.bfloat16):
+        with torch.autocast(device.type, torch.bfloat16, chunk.hidden.dtype == torch.bfloat16):
             if term == "geo":
-                images, present = model.image_tokens(chunk.prefix), chunk.prefix.present.views
+                images, present = model.image_tokens(chunk.hidden), chunk.present.views
                 return {"model": model.depth_head(model.policy.slots.bank, images, present, chunk.scene, views)}
             now = model.decoder(chunk.scene, views)
             if term == "rep":

@@ -8,7 +8,6 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_trainer.assembly import named_weights
 from evoscene_trainer.sealed import PARTIAL, file_checksum, flush, write_sealed
 from evoscene_trainer.serving.card import model_card
 from evoscene_trainer.serving.format import (
@@ -23,7 +22,7 @@ from evoscene_trainer.serving.format import (
     Statistics,
     Training,
 )
-from evoscene_trainer.serving.loading import halve, merge_adapters, read_run
+from evoscene_trainer.serving.loading import halve, read_run
 
 
 def export_run(run: Path, out: Path) -> Exported:
@@ -48,12 +47,11 @@ def export_run(run: Path, out: Path) -> Exported:
 def _write(run: Path, folder: Path) -> Exported:
     trained = read_run(run)
     spec, network = trained.record.policy, trained.model.policy
-    merge_adapters(network)
     config = trained.record.config
     # Training rounded the matrices so at every use. It never rounded a sum with LoRA's, whose small changes would go.
     if config.runtime.precision == "bf16" and not config.lora.rank:
         halve(network)
-    weights = {name: weight.detach() for name, weight in named_weights(network).items() if ".lora_" not in name}
+    weights = {name: weight.detach() for name, weight in network.named_parameters()}
     try:
         save_file(weights, folder / WEIGHTS, {"format": "pt"})
     except SafetensorError as error:

@@ -10,11 +10,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
 
+from evoscene_schemas.devices import check_compiler, choose_device, has_bf16
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_trainer.assembly import Trained, load_trained
+from evoscene_trainer.lora import merge_adapters
 from evoscene_trainer.policy.agent import Policy
-from evoscene_trainer.policy.engine import Engine, GraphEngine
-from evoscene_trainer.policy.layers import Branching
+from evoscene_trainer.policy.engine import WITHOUT_COMPILER, Engine, FusedEngine, GraphEngine, out_of_memory
 from evoscene_trainer.policy.network import PolicyNetwork
 from evoscene_trainer.policy.prompt import parse_tokenizer
 from evoscene_trainer.policy.spec import PolicySpec
@@ -51,48 +52,54 @@ def open_policy(where: Where, device: str | None = None, compile: bool = True) -
 
 
 def open_with_origin(where: Where, device: str | None, compile: bool) -> Opened:
-    target, folder = _device(device), _locate(where)
-    if (folder / RECORD).exists():
-        run = read_run(folder, target)
-        network, spec, tokenizer, training = run.model.policy, run.record.policy, run.tokenizer, Training.of(run.record)
-    else:
-        run, (network, spec, training) = None, _read_export(folder, target)
-        tokenizer = parse_tokenizer((folder / TOKENIZER).read_text(encoding="utf-8"))
-    engine = prepare_engine(network, _runs_in_half(training, target), compile)
+    target, folder = choose_device(device), _locate(where)
+    if compile and target.type == "cuda":
+        check_compiler(target, WITHOUT_COMPILER)
+    try:
+        if (folder / RECORD).exists():
+            run = _read_run_onto(folder, target)
+            network, spec, tokenizer = run.model.policy, run.record.policy, run.tokenizer
+            training = Training.of(run.record)
+        else:
+            run, (network, spec, training) = None, _read_export(folder, target)
+            tokenizer = parse_tokenizer((folder / TOKENIZER).read_text(encoding="utf-8"))
+        engine = prepare_engine(network, _runs_in_half(training, target), compile)
+    except torch.OutOfMemoryError:
+        raise out_of_memory(target) from None
     return Opened(Policy(engine, spec, tokenizer), training, run)
 
 
 def prepare_engine(network: PolicyNetwork, half_precision: bool, compile: bool) -> Engine:
-    """After this, the network serves only for inference."""
-    merge_adapters(network)
+    """For a network without adapters. After this, it serves only for inference."""
     if half_precision:
         halve(network)
-    for layer in network.modules():
-        if isinstance(layer, Branching):
-            layer.join()
     if network.norm.weight.is_cuda:
         return GraphEngine(network, half_precision, compile)
-    return Engine(network, half_precision)
+    return FusedEngine(network, half_precision)
 
 
-def read_run(path: Path, device: torch.device | str = "cpu") -> Trained:
+def read_run(path: Path) -> Trained:
+    """On the CPU, with LoRA's adapters merged."""
     folder = RunFolder(path)
     if not (folder.path / RECORD).exists():
         raise EvoSceneError(f"{path} is not a run: it has no {RECORD}. Give the --out of `evoscene-train`.")
     if not folder.saved_steps():
         raise EvoSceneError(f"{path} has no checkpoint yet. Let `evoscene-train` reach its first.")
-    return load_trained(folder, device)
+    run = load_trained(folder)
+    merge_adapters(run.model.policy)
+    return run
 
 
-def merge_adapters(network: PolicyNetwork) -> None:
-    """Adds LoRA's adapters into their layers, in place."""
-    for layer in network.modules():
-        if merge := getattr(layer, "merge", None):
-            merge()
+def _read_run_onto(path: Path, device: torch.device) -> Trained:
+    run = read_run(path)
+    if _runs_in_half(Training.of(run.record), device):
+        halve(run.model.policy)  # First, since the fp32 weights would take twice the GPU's memory.
+    run.model.to(device)
+    return run
 
 
 def _runs_in_half(training: Training, device: torch.device) -> bool:
-    return training.precision == "bf16" and device.type == "cuda"
+    return training.precision == "bf16" and has_bf16(device)
 
 
 def halve(network: PolicyNetwork) -> None:
@@ -120,6 +127,8 @@ def _read_export(folder: Path, device: torch.device) -> tuple[PolicyNetwork, Pol
         # Copies, since a mapped file that is replaced under a running server would change the policy.
         weights = {k: v.to(device, dtypes.get(k), copy=True) for k, v in load_file(folder / WEIGHTS).items()}
         network.load_state_dict(weights, assign=True)
+    except torch.OutOfMemoryError:  # A RuntimeError too, and no fault of the files.
+        raise
     except (ValueError, RuntimeError, SafetensorError) as error:
         raise EvoSceneError(f"The files of {folder} do not fit together ({error}). {REMEDY}") from None
     return network.requires_grad_(False).to(device), spec, exported.training
@@ -142,10 +151,3 @@ def _locate(where: Where) -> Path:
             f"There is no folder {where}, and the Hub gave no such model ({cause}). {remedy}; a private one needs "
             "`hf auth login`."
         ) from None
-
-
-def _device(name: str | None) -> torch.device:
-    try:
-        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
-    except (RuntimeError, AssertionError) as error:  # A build without CUDA asserts.
-        raise EvoSceneError(f"The device {name} cannot be used ({error}). Give another, such as cpu.") from None

@@ -16,6 +16,7 @@ from websockets.frames import CloseCode
 from websockets.http11 import Request, Response
 
 from evoscene_client.wire import pack
+from evoscene_schemas.devices import describe_device
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_trainer.policy.agent import Policy
 from evoscene_trainer.serving.conversation import Conversation
@@ -60,7 +61,10 @@ class Server:
             ping_timeout=None,  # A simulator can hold its interpreter for minutes.
         ) as server:
             bound = next(iter(server.sockets)).getsockname()[1]
-            print(f"Serving {self._metadata()['spacing']} actions a reply at ws://{host}:{bound}", flush=True)
+            device = describe_device(self._policy.engine.device)
+            print(
+                f"Serving {self._metadata()['spacing']} actions a reply on {device} at ws://{host}:{bound}", flush=True
+            )
             await stop.wait()
 
     def _admit(self, connection: ServerConnection, request: Request) -> Response | None:
