@@ -1,4 +1,8 @@
-"""Each stage beside its rival. `tiny` takes the GPU set through small networks on a CPU, to show that it runs."""
+"""Each stage beside its rival.
+
+`tiny` takes the GPU set through small networks on a CPU, to show that it runs. `null-gpu` counts the kernels and the
+memory of the GPU path, at full size, on a stand-in driver.
+"""
 
 import argparse
 import json
@@ -10,9 +14,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.parts import CPU, GPU, SETS, run_part
+from benchmarks import null_gpu
+from benchmarks.parts import CPU, GPU, NULL_GPU, SETS, run_part
 from benchmarks.rig import Rig
-from evoscene_pipeline.summary import table
+from evoscene_schemas.text import table
 
 RESULTS = Path(__file__).parent / "results"
 
@@ -21,7 +26,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("set", choices=SETS)
     parser.add_argument("--upstream", default="", help="The rivals' code, at full size. See docs/performance.md.")
-    parser.add_argument("--only", choices=sorted(CPU | GPU), action="append", help="One part of the set.")
+    parser.add_argument("--only", choices=sorted(CPU | GPU | NULL_GPU), action="append", help="One part of the set.")
     parser.add_argument("--compiler", default="inductor", help="A backend of torch.compile.")
     parser.add_argument("--out", type=Path, help="Default: benchmarks/results/SET.json.")
     options = parser.parse_args()
@@ -34,11 +39,13 @@ def main():
         parser.error(f"There is no folder {options.upstream}.")
 
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # As the commands do.
+    if options.set == "null-gpu":
+        os.environ.update(null_gpu.environment())  # For the parts, which are new processes.
     out.parent.mkdir(parents=True, exist_ok=True)
     rows, failed = [], []
     with tempfile.TemporaryDirectory() as scratch:
         upstream = Path(options.upstream).resolve() if options.upstream else None
-        device, size = "cuda" if options.set == "gpu" else "cpu", "tiny" if options.set == "tiny" else "full"
+        device, size = "cuda" if options.set.endswith("gpu") else "cpu", "tiny" if options.set == "tiny" else "full"
         rig = Rig(Path(scratch), upstream, torch.device(device), size)
         for name in options.only or parts:
             started = time.perf_counter()

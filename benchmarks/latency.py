@@ -60,7 +60,7 @@ def rows(rig):
 
 
 def _seeded_network(rig, settings):
-    config, ranks = rig.config("paper", settings | {"runtime.compile": False}), Ranks(rig.device)
+    config, ranks = rig.config("paper", settings), Ranks(rig.device)
     pretrained = Pretrained(config.init.weights)
     record = plan_run(Corpus(rig.training_stores(), config), config, pretrained, TOKENIZER)
     model = build(record, ranks)

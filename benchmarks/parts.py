@@ -11,7 +11,13 @@ import torch
 # By name, so that a part imports only what it needs: upstream's policy brings its own transformers.
 CPU = {"teachers": "teachers:cpu_rows", "reading": "reading:rows", "building": "building:rows"}
 GPU = {"teachers": "teachers:gpu_rows", "latency": "latency:rows", "step": "step:rows", "training": "training:rows"}
-SETS = {"cpu": CPU, "gpu": GPU, "tiny": GPU}
+NULL_GPU = {
+    "step": "null_gpu.training:paper_rows",
+    "lora": "null_gpu.training:lora_rows",
+    "chunk": "null_gpu.inference:chunk_rows",
+    "teachers": "null_gpu.inference:teacher_rows",
+}
+SETS = {"cpu": CPU, "gpu": GPU, "tiny": GPU, "null-gpu": NULL_GPU}
 
 
 def run_part(function, rig, compiler):

@@ -30,8 +30,12 @@ class Row(NamedTuple):
         return cls.of_costs(name, ours, limit, unit, note)._replace(passes=bool(ours <= limit))
 
     def cells(self):
-        numbers = ("not measured" if value is None else f"{value:.3g}" for value in self[1:4])
+        numbers = ("not measured" if value is None else _number(value) for value in self[1:4])
         return self.name, *numbers, self.unit, self.note if self.passes else f"FAILED {self.note}"
+
+
+def _number(value):
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
 
 
 def device_clock():

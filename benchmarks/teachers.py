@@ -57,7 +57,7 @@ def gpu_rows(rig):
     few, upstream = frames[: batches[0]], rig.upstream and upstream_teachers(rig)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         exact, their_exact = our_teachers(rig, Speed())(few), upstream and upstream(few)
-    sides, errors = [our_teachers(rig, Speed.best_for(torch.device("cuda")))], AUTOCAST_ERRORS
+    sides, errors = [our_teachers(rig, Speed(half_precision=True, compiler="inductor"))], AUTOCAST_ERRORS
     if upstream:
         yield agreement(exact, their_exact)
         sides.append(partial(upstream, half=True))

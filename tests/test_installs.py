@@ -10,16 +10,20 @@ from pathlib import Path
 import pytest
 
 from tests.support import sources
-from tests.support.commands import REPOSITORY, build
+from tests.support.commands import REPOSITORY, build, command
 from tests.support.teachers import write_checkpoints
 
 pytestmark = pytest.mark.slow
 CONSTRAINTS = f"--constraint {REPOSITORY / 'constraints.txt'}"
+UV = f"{command('uv')} pip install --python venv/bin/python"
 
 
 class Environment:
-    def __init__(self, folder):
-        subprocess.run([sys._base_executable, "-m", "venv", folder / "venv"], check=True)
+    def __init__(self, folder, python=sys._base_executable):
+        if subprocess.run(
+            [command("uv"), "venv", "--seed", "--python", python, folder / "venv"], cwd=folder
+        ).returncode:
+            pytest.skip(f"uv can neither find nor fetch Python {python}")
         self.folder = folder
         # Compiling every module in advance would double the time.
         self.variables = os.environ | {
@@ -78,22 +82,41 @@ def test_the_trainer_image_trains_and_exports_without_ray(source, tmp_path):
     clean.run("evoscene-policy export run policy")
 
 
-def test_the_reader_works_beside_openpis_pins(source, tmp_path):
+@pytest.mark.parametrize(("numpy", "extra"), [("1.26.4", "[numpy1]"), ("2.2.6", "")])
+def test_the_reader_works_beside_openpis_pins_and_holds_arrow_back_only_for_numpy_1(source, tmp_path, numpy, extra):
     store = build(source, tmp_path / "store")
-    clean = Environment(tmp_path)
-    clean.run(
-        "pip install --upgrade pip && pip install --group reader torch==2.7.1 numpy==1.26.4 jaxtyping==0.2.36",
-        REPOSITORY,
-    )
-    clean.run(f"pip install --no-deps {REPOSITORY}")
+    clean = Environment(tmp_path, "3.11")
+    clean.run(f"{UV} '{REPOSITORY}/schemas{extra}' torch==2.7.1 numpy=={numpy} jaxtyping==0.2.36")
     (tmp_path / "read.py").write_text(
-        "import evoscene_schemas, numpy, webdataset\n"
+        "import evoscene_schemas, numpy, pyarrow, webdataset\n"
         "store = evoscene_schemas.open_store('store')\n"
         "records = webdataset.WebDataset(store.urls(), shardshuffle=False)\n"
         "samples = list(records.compose(evoscene_schemas.to_samples(store)))\n"
         "total = store.sample('data/episode0', 1).targets['toy'].double().sum().item()\n"
-        "print(numpy.__version__, len(samples), total)\n"
+        "print(numpy.__version__, pyarrow.__version__, len(samples), total)\n"
     )
-    version, count, total = clean.run("python read.py").split()
-    assert (version, count) == ("1.26.4", "4")
+    version, arrow, count, total = clean.run("python read.py").split()
+    assert (version, count) == (numpy, "4")
+    assert (int(arrow.partition(".")[0]) < 26) == bool(extra)
     assert float(total) == pytest.approx(store.sample("data/episode0", 1).targets["toy"].double().sum().item())
+
+
+def test_the_client_installs_on_python_3_10_without_torch(tmp_path):
+    clean = Environment(tmp_path, "3.10")
+    clean.run(f"pip install {REPOSITORY}/client")
+    installed = {line.partition("==")[0].partition(" ")[0] for line in clean.run("pip freeze").splitlines()}
+    assert installed == {"evoscene-client", "msgpack", "numpy", "websockets"}
+    (tmp_path / "use.py").write_text(
+        "import importlib.resources, numpy, evoscene_client\n"
+        "from evoscene_client.wire import pack, unpack\n"
+        "assert importlib.resources.files(evoscene_client).joinpath('deploy_policy.yml').is_file()\n"
+        "print(unpack(pack({'state': numpy.arange(3)}))['state'].sum())\n"
+    )
+    assert clean.run("python use.py") == "3\n"
+
+
+def test_a_python_that_ray_lacks_is_refused_before_any_requirement_is_fetched(tmp_path):
+    said = Environment(tmp_path, "3.15").run(f"! pip install {REPOSITORY} 2>&1")
+    assert "requires a different Python" in said
+    assert ">=3.14" in said
+    assert "Downloading" not in said

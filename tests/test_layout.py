@@ -48,5 +48,17 @@ def test_every_requirement_is_pinned_and_the_slim_installs_are_parts_of_the_plai
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     plain, groups = names(project["project"]["dependencies"]), project["dependency-groups"]
-    assert names(groups["store"] + groups["reader"] + groups["trainer"]) <= plain
+    parts = [tomllib.loads((ROOT / name / "pyproject.toml").read_text())["project"] for name in ("client", "schemas")]
+    assert names(groups["trainer"] + parts[0]["dependencies"] + parts[1]["dependencies"]) <= plain
+    assert {part["version"] for part in parts} == {project["project"]["version"]}
+    assert not {name for name in plain if name.startswith("evoscene")}, "those names are not published"
     assert plain | names(groups["dev"]) <= names((ROOT / "constraints.txt").read_text().splitlines())
+
+
+def test_one_python_version_is_named_everywhere():
+    version = (ROOT / ".python-version").read_text().strip()
+    assert tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["requires-python"].startswith(
+        f">={version},"
+    )
+    for path in (ROOT / "docker").iterdir():
+        assert f"FROM python:{version}-" in path.read_text()
