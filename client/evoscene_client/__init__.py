@@ -1,7 +1,7 @@
 """The client of `evoscene-policy serve`, and the RoboTwin plug-in.
 
-This folder stands alone: copy it into a robot's or a simulator's environment. It needs Python 3.10, numpy, msgpack
-and websockets, so shapes are given in words and its imports are relative.
+This package stands alone, in a robot's or a simulator's environment. It needs only Python 3.10, numpy, msgpack and
+websockets, so shapes are given in words. Its imports are relative, because RoboTwin takes a copy of the folder.
 """
 
 from .client import Client, PolicyError, Reply

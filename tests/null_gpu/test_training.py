@@ -63,7 +63,7 @@ def test_a_step_never_waits_for_the_device_and_takes_no_attention_from_cudnn(sto
     assert not any("cudnn" in kind for kind in kinds)
 
 
-@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_nothing_is_compiled_after_the_first_step(tmp_path, monkeypatch, backend):
     """Not for validation, a longer prompt, or a store with other cameras and another codec that comes up late."""
     episodes = [random_episode(14, seed=seed, instruction="go on " * (1 + 3 * seed)) for seed in range(5)]

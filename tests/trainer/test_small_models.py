@@ -51,8 +51,9 @@ def test_a_clean_head_is_trained_on_the_actions_at_the_times_that_sampling_visit
         expert.action_out_proj.register_forward_hook(lambda _, given, out: outputs.append(out))
         expert.register_forward_pre_hook(lambda _, given: times.append(given[3].time))
         errors = model(batch, torch.zeros_like(batch.noise.scene[:4, 0])).errors
-    assert torch.cat(times).tolist() == [0.5 if time <= 0.5 else 1 for time in batch.time]
-    torch.testing.assert_close(errors[0], (torch.cat(outputs) - batch.actions).square().mean(dim=(1, 2)))
+    # The last pass takes all chunks. Those before it only give the priors their values.
+    assert times[-1].tolist() == [0.5 if time <= 0.5 else 1 for time in batch.time]
+    torch.testing.assert_close(errors[0], (outputs[-1] - batch.actions).square().mean(dim=(1, 2)))
     assert model.policy.slots.bank.std().item() == pytest.approx(0.2, rel=0.1)
 
 
