@@ -105,7 +105,7 @@ def test_the_client_installs_on_python_3_10_without_torch(tmp_path):
     clean = Environment(tmp_path, "3.10")
     clean.run(f"pip install {REPOSITORY}/client")
     installed = {line.partition("==")[0].partition(" ")[0] for line in clean.run("pip freeze").splitlines()}
-    assert installed == {"evoscene-client", "msgpack", "numpy", "websockets"}
+    assert installed - {"packaging"} == {"evoscene-client", "msgpack", "numpy", "websockets"}  # That comes with pip.
     (tmp_path / "use.py").write_text(
         "import importlib.resources, numpy, evoscene_client\n"
         "from evoscene_client.wire import pack, unpack\n"

@@ -102,6 +102,13 @@ def test_two_ranks_killed_while_saving_continue_bit_for_bit(mixed, sharded, tmp_
     assert losses(metrics(tmp_path / "run")) == losses(metrics(sharded[0]))
 
 
+def test_two_ranks_each_hold_the_frozen_weights_whole_and_save_them_once(mixed, tmp_path):
+    settings = SETTINGS | seeded_checkpoint(tmp_path / "weights") | {"lora.rank": 4}
+    run(mixed, tmp_path / "run", 1, settings)
+    launch(mixed, tmp_path / "run", 2, settings, ranks=2)
+    assert_same(run(mixed, tmp_path / "run", 3, settings), run(mixed, tmp_path / "alone", 3, settings))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 4])
 def test_the_gpu_recipe_runs_on_two_cpu_ranks(mixed, tmp_path, rank):

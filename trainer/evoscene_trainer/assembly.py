@@ -95,7 +95,13 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def local_rows(weights: dict[str, nn.Parameter], ranks: Ranks) -> dict[str, Rows]:
-    return {name: Rows(local(weight), ranks.share(len(weight)).start) for name, weight in weights.items()}
+    found = {}
+    for name, weight in weights.items():
+        share, is_sharded = ranks.share(len(weight)), hasattr(weight, "to_local")
+        found[name] = (
+            Rows(local(weight), share.start) if is_sharded else Rows(local(weight), 0, slice(share.start, share.stop))
+        )
+    return found
 
 
 def initialise(
@@ -104,7 +110,7 @@ def initialise(
     weights = named_weights(model)
     shapes = {name: weight.shape for name, weight in weights.items()}
     found = match(pretrained.shapes, shapes, pretrained.where) if pretrained else Match({}, [], list(weights))
-    for name, (values, first) in local_rows(weights, ranks).items():
+    for name, (values, first, _) in local_rows(weights, ranks).items():
         if pretrained and name in found.loaded:
             pretrained.read(found.loaded[name], values, first)
         else:
@@ -147,7 +153,7 @@ def _shard(model: Objective, ranks: Ranks, dtype: torch.dtype) -> None:
     """Each VLM block is a unit that stays gathered from its first batched pass until its gradient is complete.
 
     The expert, the predictor and the heads run several times in a micro-batch, so they belong to the root unit, which
-    is also gathered once.
+    is also gathered once. Frozen weights stay whole on every rank: gathered, they would take as much memory again.
     """
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
@@ -157,7 +163,9 @@ def _shard(model: Objective, ranks: Ranks, dtype: torch.dtype) -> None:
     mesh = init_device_mesh(ranks.device.type, (ranks.count,))
     # Inputs are not cast: the flow's time must stay in fp32.
     precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    frozen = {weight for weight in model.parameters() if not weight.requires_grad}
     for unit in (*model.policy.vision.blocks, model.policy.embed_tokens, *model.policy.layers, model):
-        fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=False)
+        if any(weight.requires_grad for weight in unit.parameters()):
+            fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=False, ignored_params=frozen)
     for method in ("replay", "foresee"):
         register_fsdp_forward_method(model, method)

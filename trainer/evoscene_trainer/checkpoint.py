@@ -36,6 +36,7 @@ class Rows(NamedTuple):
 
     values: Tensor
     first: int
+    saved: slice = slice(None)  # Of `values`. The ranks share the writing of a tensor that they all hold whole.
 
 
 def open_checkpoint(folder: RunFolder, ranks: Ranks) -> Manifest:
@@ -62,7 +63,7 @@ def read_rows(folder: RunFolder, manifest: Manifest, state: Mapping[str, Rows]) 
     passed = dict.fromkeys(state, 0)
     for name in manifest.files:
         with safe_open(_file(folder.checkpoint(manifest.step), name), "pt") as file:
-            for key, (values, first) in state.items():
+            for key, (values, first, _) in state.items():
                 saved = file.get_slice(key)
                 begin, passed[key] = passed[key], passed[key] + saved.get_shape()[0]
                 start, stop = max(first, begin), min(first + len(values), passed[key])
@@ -81,7 +82,8 @@ class Saver:
     def save(self, step: int, position: Position, state: Mapping[str, Rows]) -> None:
         self.wait()
         copies = {
-            key: rows.values.to("cpu", copy=True, memory_format=torch.contiguous_format) for key, rows in state.items()
+            key: rows.values[rows.saved].to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for key, rows in state.items()
         }
         self._writing = self._thread.submit(self._write, step, position, copies)
 

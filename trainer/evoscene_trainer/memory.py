@@ -18,7 +18,7 @@ from evoscene_trainer.run import RunRecord
 CPU_LANES = 2
 SLACK = 1.1  # What the allocator reserves beyond the activations that it hands out.
 HEADS_BYTES = 1.0e9  # The feature losses, which take their targets in groups of a fixed size.
-NCCL_BYTES = 3e9  # Its buffers come after the free memory is read, and not from PyTorch's allocator.
+NCCL_SHARE = 0.04  # Assumed, of a card. Its buffers come after the free memory is read, and grow with the links.
 
 
 def fit_to_device(record: RunRecord, prompt_length: int, ranks: Ranks) -> Config:
@@ -89,16 +89,17 @@ class StepMemory:
         """With their gradients, the optimiser's state and every copy."""
         size, trained = self._value_bytes, _trained(self._model)
         frozen = sum(weight.numel() for weight in self._model.parameters()) - trained
-        total = (16 * trained + size * frozen) / self.gpus  # An fp32 master, its gradient and two moments.
-        vlm = _trained(self._model.policy.layers)  # Its gradients from the prior's passes wait for the prefix's.
+        total = 16 * trained / self.gpus + size * frozen  # An fp32 master, its gradient and two moments.
+        vlm = _trained(self._model.policy.layers)
+        waiting = vlm if self._model.shape.slots else 0  # The gradients from the prior's passes wait for the prefix's.
         if self.gpus > 1:
             root = trained - vlm - _trained(self._model.policy.vision.blocks)
-            gathered = size * (trained + frozen)
+            gathered = size * trained
             # The root's gradients are reduced at once, through two fp32 buffers.
-            return total + gathered + size * (vlm + root) + 8 * root
+            return total + gathered + size * (waiting + root) + 8 * root
         kept = (stack for stack in self._stacks if recompute not in stack.recomputed_by)
         casts = sum(stack.passes * size * _trained(stack.blocks) for stack in kept) if size < 4 else 0
-        return total + 4 * vlm + casts
+        return total + 4 * waiting + casts
 
     def _activations(self, lanes: int, recompute: Recompute) -> float:
         """What the backward pass is left by the forward one, and what it needs for the largest block."""
@@ -116,5 +117,5 @@ def _trained(module: nn.Module) -> int:
 
 
 def _free_bytes(ranks: Ranks) -> float:
-    free = torch.cuda.mem_get_info(ranks.device)[0] + torch.cuda.memory_reserved(ranks.device)
-    return free - (NCCL_BYTES if ranks.count > 1 else 0)
+    free, total = torch.cuda.mem_get_info(ranks.device)
+    return free + torch.cuda.memory_reserved(ranks.device) - (NCCL_SHARE * total if ranks.count > 1 else 0)

@@ -39,7 +39,7 @@ class AdamW:
         self._weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
         self.moments = {
             f"{moment}/{name}": Rows(torch.zeros_like(values), first)
-            for name, (values, first) in local_rows(self._weights, ranks).items()
+            for name, (values, first, _) in local_rows(self._weights, ranks).items()
             for moment in ("mean", "square")
         }
         self._updates = {name: torch.full((), float(done), device=ranks.device) for name in self._weights}
