@@ -12,7 +12,7 @@ from evoscene_pipeline.teacher_stage import FRAMES_PER_BATCH, cpu_batches, torch
 from tests.support import sources
 from tests.support.commands import command
 
-FRAMES = 400  # Over a minute of work, so that two seconds' spread in the start-up do not decide the ratio.
+FRAMES = 320  # About a minute of work, so that two seconds' spread in the start-up do not decide the ratio.
 
 
 def rows(rig):
