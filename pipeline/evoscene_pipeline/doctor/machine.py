@@ -13,7 +13,7 @@ from evoscene_pipeline.sizing import cores_per_gpu, readable
 from evoscene_schemas.devices import check_compiler, choose_device, describe_device, gpu_count, has_bf16
 from evoscene_schemas.errors import EvoSceneError
 
-# The least GPU memory for each use, by PyTorch's allocator. docs/performance.md has the method.
+# The least GPU memory for each use: the peaks in docs/performance.md, with room for the CUDA context.
 GPU_NEEDS = {"building": 5e9, "serving": 11e9, "the lora preset": 21e9, "the paper preset on 8 GPUs": 36e9}
 HOST_BYTES_PER_WORKER = 8e9  # Pi3's checkpoint is 4 GB, and is converted as it is read.
 SHARED_BYTES = 1e9
