@@ -25,7 +25,8 @@ COPIES_AT_ONCE = 4
 
 def split_sources(sources: Sequence[str]) -> tuple[Folder | None, tuple[str, ...]]:
     """The store among the sources, if there is one, and the others."""
-    folders = {source: open_folder(hub.address(source) or source) for source in sources if "*" not in source}
+    reachable = [source for source in sources if "*" not in source and not (hub.address(source) and hub.is_offline())]
+    folders = {source: open_folder(hub.address(source) or source) for source in reachable}
     stores = {source: folder for source, folder in folders.items() if _is_store(folder)}
     if len({folder.address for folder in stores.values()}) > 1:
         raise EvoSceneError("Stores are not merged. Give them all to evoscene-train, which mixes them.")

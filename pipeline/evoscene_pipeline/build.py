@@ -3,7 +3,7 @@
 import shutil
 import sys
 import tempfile
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Set
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,18 +12,20 @@ import xxhash
 from evoscene_pipeline import workspace
 from evoscene_pipeline.adopt import adopt, split_sources
 from evoscene_pipeline.job import Job
-from evoscene_pipeline.planning import is_current, listing, make_plan
+from evoscene_pipeline.planning import is_current, make_draft, make_plan
 from evoscene_pipeline.request import Request
-from evoscene_pipeline.sizing import count_frames, gpu_needs, readable, sampled_record_bytes, tar_bytes
+from evoscene_pipeline.sizing import count_frames, gpu_needs, readable, sample_records, tar_bytes
 from evoscene_pipeline.sources.discovery import Finder
 from evoscene_pipeline.stages import Runner
+from evoscene_pipeline.summary import dimension_lines, lost_columns
 from evoscene_pipeline.survey import Problem, Survey, describe_problems, survey
-from evoscene_pipeline.teachers import prepared_columns
+from evoscene_pipeline.teachers import chosen_teachers, prepared_columns
 from evoscene_schemas.chunks import usable_starts
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.folder import Folder
 from evoscene_schemas.manifest import FRAMES, WORKSPACE, Manifest, Settings
 from evoscene_schemas.receipts import RECEIPTS, commit
+from evoscene_schemas.text import listing
 
 DISK_SAMPLES, DISK_MARGIN = 6, 1.03
 
@@ -37,17 +39,22 @@ def build(request: Request) -> Manifest:
         if source_store:
             adopt(source_store, folder)
         base = workspace.load_plan(folder)
+        request = request.continuing(base)
         settings = request.settings(base.settings if base else None)
         scratch = _scratch(request, folder)
         found = examine(request, base, settings, scratch)
+        draft = make_draft(folder, base, found, settings, request)
+        request = replace(request, teachers=chosen_teachers(request, draft.base, bool(draft.added)))
         on_cluster = bool(request.ray_address)
-        gpus = 0 if on_cluster else _local_gpus()  # A cluster's workers each check their own.
+        gpus = _local_gpus() if request.teachers and not on_cluster else 0  # A cluster's workers each check their own.
         columns, recipes = prepared_columns(request, base, settings)
         while True:
-            plan = make_plan(folder, base, found, settings, columns, request.shard_megabytes)
+            plan = make_plan(folder, draft, found, columns, request.shard_megabytes)
             entries = {name: offer.entry for name, offer in found.offers.items()}
             job = Job(folder.address, plan, entries, request.choices, recipes, on_cluster, request.compile)
-            _check_other_columns(folder, job)
+            check_other_columns(folder, plan, recipes.keys())
+            if draft.added:
+                say("\n".join([*dimension_lines(plan.robot), *lost_columns(draft.base, plan)]))
             _check_room(folder, job, found)
             if job.todo() and (gpus or on_cluster):
                 say(gpu_needs(plan))
@@ -56,7 +63,8 @@ def build(request: Request) -> Manifest:
             base = workspace.load_plan(folder)
             if not bad_episodes:
                 break
-            _set_aside(request, found, bad_episodes)
+            set_aside(request, found, bad_episodes)
+            draft = make_draft(folder, base, found, settings, request)
         manifest = _finish(folder, base, recipes)
         shutil.rmtree(scratch, ignore_errors=True)
         workspace.clear(folder)
@@ -67,8 +75,14 @@ def examine(request: Request, base: Manifest | None, settings: Settings, scratch
     """Finds and checks the episodes, and stops unless the build can go ahead."""
     is_whole = base and not base.skipped and all(FRAMES in shard.tars for shard in base.shards)
     archives = {source.archive for source in base.sources if source.archive} if base and is_whole else set()
-    finder = Finder(request.selection, scratch, repr(request.choices), archives)
-    found = survey(finder.find(request.sources), request.choices, settings, base)
+    choices, removed = (
+        request.choices,
+        request.corrections.removed_episodes or (base.flags.removed_episodes if base else None),
+    )
+    finder = Finder(
+        request.selection, scratch, ascii((choices.cameras, choices.keep_unqualified, removed)), archives, removed
+    )
+    found = survey(finder.find(request.sources), request.selection, choices, settings, base)
     for note in found.notes:
         say(f"note: {note}")
     _report(request, found, found.problems)
@@ -116,7 +130,7 @@ def _report(request: Request, found: Survey, problems: Mapping[str, Problem]) ->
     say(f"Skipping, as the manifest will record:\n{lines}")
 
 
-def _set_aside(request: Request, found: Survey, causes: Mapping[str, str]) -> None:
+def set_aside(request: Request, found: Survey, causes: Mapping[str, str]) -> None:
     """For damage that only decoding shows."""
     offers = {name: found.offers.pop(name) for name in sorted(causes)}
     problems = {name: Problem.at(offer.place, offer.episode.source, causes[name]) for name, offer in offers.items()}
@@ -124,16 +138,16 @@ def _set_aside(request: Request, found: Survey, causes: Mapping[str, str]) -> No
     _report(request, found, problems)
 
 
-def _check_other_columns(folder: Folder, job: Job) -> None:
+def check_other_columns(folder: Folder, plan: Manifest, running: Set[str]) -> None:
     """A column that this command does not run must be whole already, if only in the manifest of a partial download."""
     manifest = workspace.committed(folder)
     released = {shard.number: shard for shard in manifest.shards} if manifest else {}
-    for column in job.plan.columns.keys() - job.teachers.keys():
-        if any(column not in shard.tars | released.get(shard.number, shard).tars for shard in job.plan.shards):
+    for column in plan.columns.keys() - running:
+        if any(column not in shard.tars | released.get(shard.number, shard).tars for shard in plan.shards):
             drop = "" if manifest and column in manifest.columns else f" Or delete {folder}/{column} to give it up."
             raise EvoSceneError(
                 f"{folder} has a column {column}, which needs work too. Give a --teacher for each of its columns: "
-                f"{', '.join(job.plan.columns)}.{drop}"
+                f"{', '.join(plan.columns)}.{drop}"
             )
 
 
@@ -143,7 +157,7 @@ def _check_room(folder: Folder, job: Job, found: Survey) -> None:
         return
     names = {piece.episode for shard in shards if FRAMES not in shard.tars for piece in shard.pieces}
     offers = [offer for name, offer in found.offers.items() if name in names]
-    record_bytes = sampled_record_bytes(offers, job.choices, job.plan.settings, DISK_SAMPLES) if offers else 0
+    record_bytes = sample_records(offers, job.choices, job.plan.settings, DISK_SAMPLES).mean_bytes
     sizes = (
         (shard, tar_bytes(job.plan, *count_frames(job.plan, shard, found.offers), record_bytes)) for shard in shards
     )

@@ -32,9 +32,10 @@ def dataset_card(manifest: Manifest, repo: str, has_preview: bool) -> str:
             for column in manifest.all_columns
         ],
     }
-    frames = sum(episode.length for episode in manifest.episodes)
+    frames = sum(episode.length for episode in manifest.kept_episodes)
     facts = [
         ("Robot", robot.name or "not recorded"),
+        ("Frames/s", ", ".join(f"{rate:.3g}" for rate in manifest.rates) or "not recorded"),
         ("Views", f"{', '.join(settings.views)}; {settings.image_size} px, {settings.resize}, lossless"),
         *(
             (kind, f"{len(robot.dimensions(keys))} values: {', '.join(keys)}")
@@ -48,7 +49,7 @@ def dataset_card(manifest: Manifest, repo: str, has_preview: bool) -> str:
     sections = [
         f"---\n{yaml.safe_dump(header, sort_keys=False, allow_unicode=True)}---",
         f"# {_text(repo.partition('/')[2])}",
-        f"An EvoScene store (format version {FORMAT_VERSION}): {len(manifest.episodes):,} robot episodes and "
+        f"An EvoScene store (format version {FORMAT_VERSION}): {len(manifest.kept_episodes):,} robot episodes and "
         f"{frames:,} frames, with the features of frozen teachers, in {len(manifest.shards):,} WebDataset shards.",
         f"![Cameras, and the principal components of each teacher's features]({PREVIEW})" if has_preview else "",
         _table(("", ""), facts),
@@ -75,7 +76,7 @@ def _weights(manifest: Manifest) -> Iterable[Sequence[str]]:
 
 
 def _sources(manifest: Manifest) -> Iterable[Sequence[str]]:
-    counts = Counter(episode.source for episode in manifest.episodes)
+    counts = Counter(episode.source for episode in manifest.kept_episodes)
     for source in manifest.sources[:SOURCES_LISTED]:
         name = f"{source.name} ({source.hub_id})" if source.hub_id else source.name
         yield name, source.format, f"{counts[source.name]:,}", source.licence or "not recorded"

@@ -32,7 +32,9 @@ def _flag(name: str, text: str) -> typer.models.OptionInfo:
 
 TeachersOption = Annotated[
     list[str] | None,
-    _option("NAME", "pi3, pi3x, lingbot-depth, dinov2 or module:Class. Default: pi3 and lingbot-depth."),
+    _option(
+        "NAME", "pi3, pi3x, lingbot-depth, dinov2 or module:Class. Default: the store's, or pi3 and lingbot-depth."
+    ),
 ]
 WeightsOption = Annotated[
     list[str] | None, _option("NETWORK=WHERE", "A Hub id or a path, for a teacher or moge. Default: the official.")
@@ -61,10 +63,23 @@ def build_teachers(
     camera: Annotated[list[str] | None, _option("VIEW=KEY", "Use exactly these cameras, under these names.")] = None,
     state: Annotated[str | None, _option("KEY,KEY", "The columns of the default state.")] = None,
     action: Annotated[str | None, _option("KEY,KEY", "The columns of the default action.")] = None,
-    velocities: Annotated[
-        str | None, _option("0-5", "Action dimensions that are velocities or deltas, if their names do not say.")
+    kind: Annotated[
+        list[str] | None,
+        _option("0-5=KIND", "Action dimensions, by number or name: position, velocity, gripper, unknown or auto."),
     ] = None,
-    instruction: Annotated[str | None, _option("KEY", "The default text column: task, or Galaxea's subtask.")] = None,
+    velocities: Annotated[
+        str | None, _option("0-5", "Action dimensions that are velocities or deltas, or none.")
+    ] = None,
+    names: Annotated[list[str] | None, _option("action=A,B", "Names for the state, the action or a column.")] = None,
+    fps: Annotated[str | None, _option("N", "The sources' true frame rate, whatever they state, or auto.")] = None,
+    mix: Annotated[
+        list[str] | None, _option("WHAT", "Let the sources differ in their rates, units or names; or none.")
+    ] = None,
+    removed_episodes: Annotated[
+        Literal["keep", "drop"] | None,
+        typer.Option(help="For episodes that were struck from a source's list, or deleted from its folder."),
+    ] = None,
+    instruction: Annotated[str | None, _option("KEY", "The default text column, such as task or subtask.")] = None,
     robot: Annotated[str | None, _option("NAME", "The robot's name, where the sources spell it differently.")] = None,
     arms_only: Annotated[bool, _flag("--arms-only", "Galaxea: leave out the torso and the chassis.")] = False,
     keep_unqualified: Annotated[bool, _flag("--keep-unqualified", "Galaxea: train on unqualified frames.")] = False,
@@ -81,10 +96,11 @@ def build_teachers(
     no_ray: Annotated[bool, _flag("--no-ray", "Work in this one process, on one device.")] = False,
     no_compile: NoCompileOption = False,
 ) -> None:
-    """Builds a store from episodes. Run it again to continue, or to add episodes or a teacher."""
+    """Builds a store from episodes. Run it again to continue, to add episodes or a teacher, or to correct it."""
     # Teachers on a CPU share its cores with the decoding, which threads that spin while they wait would starve.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     with plain_errors():
+        from evoscene_pipeline.corrections import Corrections
         from evoscene_pipeline.mapping import Choices
         from evoscene_pipeline.request import Request
         from evoscene_pipeline.sources.selection import Selection
@@ -94,25 +110,24 @@ def build_teachers(
         request = Request(
             sources=tuple(sources),
             out=out,
-            teachers=tuple(teacher or Request.teachers),
+            teachers=tuple(teacher or ()),
             weights=_weights(weights),
             codec=codec,
             stride=stride,
             key_frames=None if key_frames is None else _numbers(key_frames),
             image_size=image_size,
             resize=resize,
-            instruction=instruction,
             sensor_depth=sensor_depth or None,
             selection=Selection.parse(episodes),
             choices=Choices(
                 cameras=tuple(_pairs("--camera VIEW=KEY", camera)),
                 state=_keys(state),
                 action=_keys(action),
-                velocities=None if velocities is None else Selection.parse(velocities, "--velocities"),
+                instruction=instruction,
                 arms_only=arms_only,
                 keep_unqualified=keep_unqualified,
-                robot=robot,
             ),
+            corrections=Corrections.parse(kind or (), velocities, names or (), robot, fps, mix or (), removed_episodes),
             skip_bad_episodes=skip_bad_episodes,
             shard_megabytes=shard_size,
             scratch=scratch,
@@ -145,11 +160,12 @@ def doctor(
     with plain_errors():
         from evoscene_pipeline.doctor import examine_machine
         from evoscene_pipeline.request import Request
+        from evoscene_pipeline.teachers import DEFAULT_TEACHERS
 
         request = Request(
             sources=(),
             out="",
-            teachers=tuple(teacher or Request.teachers),
+            teachers=tuple(teacher or DEFAULT_TEACHERS),
             weights=_weights(weights),
             compile=not no_compile,
         )

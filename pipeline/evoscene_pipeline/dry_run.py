@@ -1,5 +1,6 @@
 """`build-teachers --dry-run`: what a build would make, with no weights loaded and nothing left on disk."""
 
+import math
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,13 +11,13 @@ import numpy as np
 
 from evoscene_pipeline import workspace
 from evoscene_pipeline.adopt import available, split_sources
-from evoscene_pipeline.build import examine
-from evoscene_pipeline.planning import make_plan
+from evoscene_pipeline.build import check_other_columns, examine, set_aside
+from evoscene_pipeline.planning import make_draft, make_plan
 from evoscene_pipeline.request import Request
-from evoscene_pipeline.sizing import count_frames, gpu_needs, readable, sampled_record_bytes, tar_bytes
-from evoscene_pipeline.summary import chunk_line, overview
+from evoscene_pipeline.sizing import count_frames, gpu_needs, readable, sample_records, tar_bytes, time_estimate
+from evoscene_pipeline.summary import chunk_line, lost_columns, overview
 from evoscene_pipeline.survey import Offer
-from evoscene_pipeline.teachers import outlined_columns
+from evoscene_pipeline.teachers import chosen_teachers, outlined_columns
 from evoscene_schemas.chunks import usable_starts
 from evoscene_schemas.folder import Folder
 from evoscene_schemas.manifest import FRAMES, Manifest
@@ -32,18 +33,28 @@ def dry_run(request: Request) -> str:
     workspace.check_destination(folder)
     source_store, sources = split_sources(request.sources)
     request = replace(request, sources=sources)
-    base = workspace.load_plan(folder) or (available(source_store) if source_store else None)
+    base, holder = workspace.load_plan(folder), folder
+    if source_store and not base:
+        base, holder = available(source_store), source_store
+    request = request.continuing(base)
     settings = request.settings(base.settings if base else None)
     with tempfile.TemporaryDirectory(prefix=".evoscene-", dir=_scratch(request, folder)) as scratch:
         found = examine(request, base, settings, Path(scratch))
-        offers = list(found.offers.values())
-        record_bytes = sampled_record_bytes(offers, request.choices, settings, IMAGE_SAMPLES) if offers else 0.0
-        plan = make_plan(folder, base, found, settings, outlined_columns(request, base), request.shard_megabytes)
+        record_bytes, problems = sample_records(list(found.offers.values()), request.choices, settings, IMAGE_SAMPLES)
+        set_aside(request, found, problems)
+        offers, draft = list(found.offers.values()), make_draft(holder, base, found, settings, request)
+    request = replace(request, teachers=chosen_teachers(request, draft.base, bool(draft.added)))
+    columns = outlined_columns(request, base)
+    plan = make_plan(folder, draft, found, columns, request.shard_megabytes)
+    check_other_columns(holder, plan, columns.keys())
+    image_sizes = [size for offer in offers for size in offer.scan.image_sizes or ()]
 
     sizes = _sizes(plan, found.offers, record_bytes)
     left = sum(any(column not in shard.tars for column in plan.all_columns) for shard in plan.shards)
     lines = [
         *overview(plan),
+        *lost_columns(draft.base, plan),
+        *_about_the_images(plan, image_sizes),
         *_about_the_sources(plan, offers),
         "",
         *table(
@@ -53,6 +64,7 @@ def dry_run(request: Request) -> str:
         *([] if base else _alternatives(plan, found.offers, record_bytes)),
         _bandwidth(plan, sizes[FRAMES] / sum(episode.length for episode in plan.episodes)),
         gpu_needs(plan),
+        time_estimate(plan, found.offers, max(map(math.prod, image_sizes), default=0)),
         f"Dry run: {left} of {len(plan.shards)} shards would be built in {folder}. Nothing was written.",
     ]
     return "\n".join(lines)
@@ -70,6 +82,15 @@ def _sizes(plan: Manifest, offers: Mapping[str, Offer], record_bytes: float) -> 
         expected = tar_bytes(plan, *count_frames(plan, shard, offers), record_bytes)
         sizes.update({**expected, **{column: tar.size for column, tar in shard.tars.items()}})
     return sizes
+
+
+def _about_the_images(plan: Manifest, sizes: Sequence[tuple[int, int]]) -> Iterator[str]:
+    if not sizes:
+        return
+    yield f"Source images: {', '.join(dict.fromkeys(f'{width}x{height}' for width, height in sizes))}"
+    side = min(map(max if plan.settings.resize == "pad" else min, sizes))
+    if side < plan.settings.image_size:
+        yield f"Images are enlarged from {side} to {plan.settings.image_size} px, which adds bytes and no detail."
 
 
 def _about_the_sources(plan: Manifest, offers: Sequence[Offer]) -> Iterator[str]:

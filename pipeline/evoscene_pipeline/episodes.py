@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from evoscene_pipeline.mapping import Choices, map_cameras, map_signals, mark_velocities
-from evoscene_pipeline.sources.recording import BadInput, Entry, Recording, Track, reading
+from evoscene_pipeline.mapping import Choices, left_out, map_cameras, map_signals
+from evoscene_pipeline.sources.recording import BadInput, Entry, Recording, Track, is_blank, reading
 from evoscene_schemas.images import encode_depth, encode_image, resize_depth, resize_image
 from evoscene_schemas.manifest import Settings
 from evoscene_schemas.writer import Frame
@@ -17,11 +17,12 @@ from evoscene_schemas.writer import Frame
 
 @dataclass(frozen=True)
 class OpenEpisode:
-    recording: Recording  # With `state`, `action` and `robot` settled.
+    recording: Recording  # With `state` and `action` settled.
     cameras: dict[str, str]  # By view.
     colours: Sequence[Track]
     depths: Sequence[Track]
     settings: Settings
+    treatments: tuple[str, ...]  # What is done to the frames that is not usual.
 
     @property
     def files(self) -> list[Path]:
@@ -32,11 +33,18 @@ class OpenEpisode:
         for key, values in sorted(rows.signals.items()):
             digest.update(key.encode() + values.tobytes())
         for key, texts in sorted(rows.texts.items()):
+            if key != "task" and texts == rows.texts["task"]:
+                continue
             changes = [(row, text) for row, text in enumerate(texts) if row == 0 or text != texts[row - 1]]
             digest.update(ascii((key, changes)).encode())
         sizes = [file.stat().st_size for file in self.files]
-        digest.update(rows.usable.tobytes() + ascii((self.cameras, sizes)).encode())
+        digest.update(rows.usable.tobytes() + ascii((self.cameras, sizes, *self.treatments)).encode())
         return digest.hexdigest()
+
+    def first_sizes(self) -> list[tuple[int, int]]:
+        """The width and height of each view. It decodes the first frame, which shows whether its type can be read."""
+        pictures = [next(iter(track.read(range(1)))) for track in (*self.colours, *self.depths)]
+        return [(picture.shape[1], picture.shape[0]) for picture in pictures[: len(self.colours)]]
 
     def frames(self, rows: range) -> Iterator[Frame]:
         """Resized and encoded, one at a time."""
@@ -50,17 +58,15 @@ class OpenEpisode:
 
 def open_episode(entry: Entry, choices: Choices, settings: Settings) -> OpenEpisode:
     recording = entry.open()
-    rows, cameras = recording.rows, map_cameras(recording.cameras, choices.cameras)
+    rows, cameras = recording.rows, map_cameras(recording, choices)
     recording = replace(
         recording,
         rows=replace(rows, usable=rows.usable | choices.keep_unqualified),
         state=map_signals("state", recording, choices),
         action=map_signals("action", recording, choices),
-        robot=choices.robot or recording.robot,
     )
-    if choices.velocities:
-        marked = mark_velocities(recording.dimensions, recording.action, choices.velocities)
-        recording = replace(recording, dimensions=marked)
+    if "instruction" in recording.doubts and not choices.instruction:
+        raise BadInput(recording.doubts["instruction"])
     for key in (*recording.state, *recording.action):
         if len(rows.signals[key]) != len(rows.usable):
             raise BadInput(
@@ -77,9 +83,11 @@ def open_episode(entry: Entry, choices: Choices, settings: Settings) -> OpenEpis
 
     colours = [recording.cameras[key] for key in cameras.values()]
     depths = [recording.depths[key] for key in cameras.values() if settings.sensor_depth]
-    for track in (*colours, *depths):
-        track.check()
-    return OpenEpisode(recording, cameras, colours, depths, settings)
+    treatments = tuple(remark for track in (*colours, *depths) if (remark := track.check()))
+    notes = (*recording.notes, *treatments, *left_out(recording, cameras))
+    if (texts := rows.texts[settings.instruction]) is not rows.texts["task"] and any(map(is_blank, set(texts))):
+        notes += (f"rows with no {settings.instruction} have an empty instruction",)
+    return OpenEpisode(replace(recording, notes=notes), cameras, colours, depths, settings, treatments)
 
 
 def content_digest(files: Sequence[Path]) -> str:

@@ -42,7 +42,7 @@ class FramesStage:
                 f"On {platform.node()}, {problem}. Keep the sources unchanged during a build, and at the same path on "
                 "every node; for archives that path is --scratch, and for Hub datasets HF_HOME."
             ) from None
-        if episode.fingerprint() != self.job.plan.episode_by_name[piece.episode].fingerprint:
+        if episode.fingerprint() not in self.job.plan.episode_by_name[piece.episode].fingerprints:
             raise EvoSceneError(f"{episode.recording.file} changed during the build. Run the command again.")
         return PieceData(episode.recording.rows, self._frames(episode, piece), content_digest(episode.files))
 

@@ -1,75 +1,88 @@
 """Which of a recording's cameras are the views, and which of its signals are the state and the action."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from evoscene_pipeline.sources.lerobot.galaxea import ARMS
-from evoscene_pipeline.sources.names import VIEWS, own_view, usual_view
+from evoscene_pipeline.sources.names import USUAL_SIGNALS, VIEWS, own_view, usual_view
 from evoscene_pipeline.sources.recording import BadInput, Recording
-from evoscene_pipeline.sources.selection import Selection
-from evoscene_schemas.robot import Signals
+from evoscene_schemas.robot import words
 
-_USUAL_SIGNALS = {
-    "state": ("observation.state", "state", "observation.qpos", "qpos"),
-    "action": ("action", "actions"),
-}
+Cameras = tuple[tuple[str, str], ...]  # (view, key)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Choices:
-    """The user's word on how to read episodes."""
+    """The user's word on how to read episodes, in this command or in the one that built the store."""
 
-    cameras: tuple[tuple[str, str], ...] = ()  # (view, key). A view may have several keys, for several sources.
+    cameras: Cameras = ()  # A view may have several keys, for several sources.
+    stored_cameras: tuple[Cameras, ...] = ()  # Each set that the store's sources have.
     state: tuple[str, ...] = ()
     action: tuple[str, ...] = ()
-    velocities: Selection | None = None  # Positions in the action.
+    instruction: str | None = None
     arms_only: bool = False
     keep_unqualified: bool = False
-    robot: str | None = None
 
 
-def map_cameras(keys: Collection[str], chosen: Sequence[tuple[str, str]]) -> dict[str, str]:
+def map_cameras(recording: Recording, choices: Choices) -> dict[str, str]:
     """The camera for each view: the usual views first, in their fixed order."""
+    keys = recording.cameras.keys()
     if not keys:
-        raise BadInput("no colour camera has any frames")
-    views = _chosen_cameras(keys, chosen) if chosen else _usual_cameras(keys)
+        raise BadInput(f"{recording.file} comes with no colour camera")
+    stored = [views for views in map(dict, choices.stored_cameras) if keys >= set(views.values())]
+    if choices.cameras:
+        views = _chosen_cameras(keys, choices.cameras)
+    else:
+        views = stored[0] if stored else _usual_cameras(recording)
     return {view: views[view] for view in (*VIEWS, *views) if view in views}
 
 
-def map_signals(kind: str, recording: Recording, choices: Choices) -> tuple[str, ...]:
-    """`kind` is "state" or "action"."""
+def map_signals(role: str, recording: Recording, choices: Choices) -> tuple[str, ...]:
+    """`role` is "state" or "action". A faulty column is refused, and never replaced by another."""
     signals = recording.rows.signals
     listing = ", ".join(f"{key} ({values.shape[1]})" for key, values in signals.items())
-    if chosen := getattr(choices, kind):
-        if unknown := [key for key in chosen if key not in signals]:
-            raise BadInput(f"--{kind} names {unknown[0]}, but the numeric columns are: {listing}")
-        return chosen
-    known = getattr(recording, kind)
-    if choices.arms_only:
-        if not known:
-            raise BadInput(f"--arms-only is for Galaxea's columns. Choose with --{kind} KEY,KEY from: {listing}")
-        return tuple(key for key in known if key.rpartition(".")[2] in ARMS)
-    if known:
-        return known
-    usual = [key for key in _USUAL_SIGNALS[kind] if key in signals][:1]
-    if len(candidates := usual or [key for key in signals if kind in key.lower()]) != 1:
-        raise BadInput(
-            f"cannot tell which columns are the {kind}. Choose with --{kind} KEY,KEY from the columns that have the "
-            f"same count of numbers in every row: {listing}"
-        )
-    return tuple(candidates)
+    remedy = f"Choose with --{role} KEY,KEY from the numeric columns: {listing}"
+    keys: tuple[str, ...] = getattr(choices, role)
+    if not keys:
+        if role in recording.doubts:
+            raise BadInput(recording.doubts[role])
+        keys = getattr(recording, role) or _usual_signal(role, [*signals, *recording.faults])
+        if choices.arms_only and not (keys := arms_among(keys)):
+            raise BadInput(f"--arms-only is for Galaxea's columns. {remedy}")
+    if not keys:
+        raise BadInput(f"cannot tell which columns are the {role}. {remedy}")
+    for key in keys:
+        if key in recording.faults:
+            raise BadInput(f"the {role} {key} of {recording.file} {recording.faults[key]}. Mend it. Or: {remedy}")
+        if key not in signals:
+            raise BadInput(f"there is no column {key} for the {role}. {remedy}")
+    return keys
 
 
-def mark_velocities(signals: Signals, action: Sequence[str], positions: Selection) -> Signals:
-    """For actions whose names do not tell."""
-    width = sum(len(signals[key]) for key in action)
-    if any(span.stop > width for span in positions.spans):
-        raise BadInput(f"--velocities must lie within the action's dimensions, 0-{width - 1}")
-    marked = (position in positions for position in range(width))
-    return signals | {k: tuple(d.replace(kind="velocity") if next(marked) else d for d in signals[k]) for k in action}
+def arms_among(keys: Sequence[str]) -> tuple[str, ...]:
+    return tuple(key for key in keys if key.rpartition(".")[2] in ARMS)
 
 
-def _chosen_cameras(keys: Collection[str], chosen: Sequence[tuple[str, str]]) -> dict[str, str]:
+def left_out(recording: Recording, cameras: dict[str, str]) -> Iterator[str]:
+    """A note on the cameras that are no view, and one on the columns that may belong to the action."""
+    if unused := [key for key in recording.cameras if key not in cameras.values()]:
+        yield f"these cameras are not used, and --camera chooses others: {', '.join(unused)}"
+    chosen = {key.partition("[")[0] for key in recording.action}
+    columns = [key for key in (*recording.rows.signals, *recording.faults) if key.partition("[")[0] not in chosen]
+    # With a slash, it is another form of the same action in one of RoboTwin's groups.
+    named = [key for key in columns if "/" not in key and {"action", "actions"} & {*words(key)[:1], *words(key)[-1:]}]
+    if unused := [key for key in named if not {"pad", "index", "annotation"}.intersection(words(key))]:
+        yield f"these columns are not part of the action, and --action chooses others: {', '.join(unused)}"
+
+
+def _usual_signal(role: str, keys: Sequence[str]) -> tuple[str, ...]:
+    """The column with a usual name, or else the only part of one, such as `action.joints`."""
+    usual = [key for key in USUAL_SIGNALS[role] if key in keys][:1]
+    parts = [key for key in keys if key.startswith(tuple(f"{name}." for name in USUAL_SIGNALS[role]))]
+    return tuple(usual or (parts if len(parts) == 1 else ()))
+
+
+def _chosen_cameras(keys: Collection[str], chosen: Cameras) -> dict[str, str]:
     views = {}
     for view in dict.fromkeys(view for view, _ in chosen):
         names = [name for other, name in chosen if other == view]
@@ -84,11 +97,15 @@ def _chosen_cameras(keys: Collection[str], chosen: Sequence[tuple[str, str]]) ->
     return views
 
 
-def _usual_cameras(keys: Collection[str]) -> dict[str, str]:
-    named = [(usual_view(key) or own_view(key), key) for key in keys]
+def _usual_cameras(recording: Recording) -> dict[str, str]:
+    keys = [key for key in recording.cameras if key not in recording.spare_cameras]
+    named = [(usual_view(key) or own_view(key), key) for key in keys or recording.cameras]
     if set(VIEWS) <= {view for view, _ in named}:
         named = [(view, key) for view, key in named if view in VIEWS]
+    sound = dict(named) if len(named) == 1 else {view: key for view, key in named if key not in recording.doubts}
+    example = " ".join(f"--camera {view}={key}" for view, key in list(sound.items())[: len(VIEWS)])
+    if doubt := next((recording.doubts[key] for _, key in named if key in recording.doubts), None):
+        raise BadInput(f"{doubt}. Mend that, or choose the cameras, as in: {example or '--camera VIEW=KEY'}")
     if len(named) > len(VIEWS) or len({view.lower() for view, _ in named}) < len(named):
-        example = " ".join(f"--camera {view}={key}" for view, key in list(dict(named).items())[: len(VIEWS)])
         raise BadInput(f"cannot tell which cameras to use among {', '.join(keys)}. Choose them, as in: {example}")
     return dict(named)

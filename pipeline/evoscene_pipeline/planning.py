@@ -1,50 +1,64 @@
 """Joins what a store already holds with what the sources offer. Nothing finished is ever planned again."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 
-from evoscene_pipeline import sharding
-from evoscene_pipeline.episodes import content_digest
-from evoscene_pipeline.survey import Offer, Survey, difference
+from evoscene_pipeline import changes, sharding
+from evoscene_pipeline.describing import Described, describe
+from evoscene_pipeline.request import Request
+from evoscene_pipeline.survey import Survey
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.folder import Folder
-from evoscene_schemas.manifest import FRAMES, Column, Manifest, Settings, Shard
+from evoscene_schemas.manifest import FRAMES, Column, Defaults, Episode, Manifest, Removed, Settings, Shard
 from evoscene_schemas.packing import Packing
-from evoscene_schemas.robot import Robot
+from evoscene_schemas.text import listing
 
-NAMED_IN_A_MESSAGE = 5
+
+@dataclass(frozen=True)
+class Draft:
+    """All of a plan that needs no teacher, and so can be refused before any weights are fetched."""
+
+    base: Manifest | None  # What stays of the store.
+    added: list[Episode]
+    described: Described
+
+
+def make_draft(folder: Folder, base: Manifest | None, survey: Survey, settings: Settings, request: Request) -> Draft:
+    """`base` comes from `workspace.load_plan(folder)`."""
+    if base:
+        base = _without_stale_episodes(folder, base, survey, request)
+    described = describe(folder, base, survey, settings, request)
+    added = [offer.episode for name, offer in survey.offers.items() if not base or name not in base.episode_by_name]
+    if base:
+        defaults = Defaults(
+            state=described.robot.state, action=described.robot.action, instruction=settings.instruction
+        )
+        episodes = _as_the_sources_have_them(base, survey, described.flags.removed_episodes)
+        base = base.replace(episodes=episodes, shards=_for_other_defaults(base, defaults))
+    return Draft(base, added, described)
 
 
 def make_plan(
-    folder: Folder,
-    base: Manifest | None,
-    survey: Survey,
-    settings: Settings,
-    columns: Mapping[str, Column],
-    shard_megabytes: float,
+    folder: Folder, draft: Draft, survey: Survey, columns: Mapping[str, Column], shard_megabytes: float
 ) -> Manifest:
-    """`base` comes from `workspace.load_plan`, and `columns` are the teachers that this command runs."""
-    if base:
-        base = _without_stale_episodes(folder, base, survey)
-    settings, robot, texts = _common_form(base, survey, settings)
+    """`columns` are the teachers that this command runs."""
+    base, settings = draft.base, draft.described.settings
     all_columns = _merged_columns(folder, base, columns) if base else dict(columns)
 
     episodes, shards = (list(base.episodes), list(base.shards)) if base else ([], [])
-    added = [offer.episode for name, offer in survey.offers.items() if not base or name not in base.episode_by_name]
     packings = [Packing(c.codec, len(settings.views), c.teacher.tokens, c.teacher.width) for c in all_columns.values()]
-    dealt = sharding.deal(added, settings, sharding.frames_per_shard(settings, packings, shard_megabytes))
+    dealt = sharding.deal(draft.added, settings, sharding.frames_per_shard(settings, packings, shard_megabytes))
     first = shards[-1].number + 1 if shards else 0
     shards += [Shard(number=first + position, pieces=tuple(pieces)) for position, pieces in enumerate(dealt)]
 
-    episodes += added
+    episodes += draft.added
     held, used = {episode.name for episode in episodes}, {episode.source for episode in episodes}
     sources = {source.name: source for source in (base.sources if base else ())} | survey.sources
     order = {name: position for position, name in enumerate(sources)}
     skipped = {name: reason for name, reason in (base.skipped if base else {}).items() if name not in survey.opened}
     skipped |= {name: problem.for_manifest for name, problem in survey.problems.items()}
     return Manifest(
-        settings=settings,
-        robot=robot,
-        texts=texts,
+        **vars(draft.described),
         columns=all_columns,
         sources=tuple(source for name, source in sources.items() if name in used),
         skipped={name: skipped[name] for name in sorted(skipped) if name not in held},
@@ -63,22 +77,18 @@ def is_current(shard: Shard, column: str) -> bool:
     )
 
 
-def listing(names: Collection[str]) -> str:
-    more = len(names) - NAMED_IN_A_MESSAGE
-    return ", ".join(list(names)[:NAMED_IN_A_MESSAGE]) + (f" and {more} more" if more > 0 else "")
-
-
-def _without_stale_episodes(folder: Folder, base: Manifest, survey: Survey) -> Manifest:
+def _without_stale_episodes(folder: Folder, base: Manifest, survey: Survey, request: Request) -> Manifest:
     """An unfinished build lets go of episodes that changed or went away. A finished one refuses the change."""
-    indexed = {number for part in base.index if part.column == FRAMES for number in part.shards}
+    indexed = changes.released_shards(base)
     released = {piece.episode for shard in base.shards if shard.number in indexed for piece in shard.pieces}
-    changed = dict(_changes(folder, base, survey.offers))
+    comparison = changes.compare(folder, base, survey.offers, request.choices)
+    changed = comparison.changed
     if refused := [name for name in changed if name in released]:
         raise EvoSceneError(
             f"The source of {listing(refused)} is not what {folder} was built from: {changed[refused[0]]}. Build into "
             "a new --out. If this is another dataset with the same name, give it through a link with a name of its own."
         )
-    base = _without(base, changed)
+    base = _without(comparison.plan, changed)
     unbuilt = [piece.episode for shard in base.shards if FRAMES not in shard.tars for piece in shard.pieces]
     absent = dict.fromkeys(name for name in unbuilt if name not in survey.offers)
     if needed := [name for name in absent if name in released]:
@@ -89,25 +99,33 @@ def _without_stale_episodes(folder: Folder, base: Manifest, survey: Survey) -> M
     return _without(base, absent).replace(skipped=base.skipped | dict.fromkeys(absent, reason))
 
 
-def _changes(folder: Folder, base: Manifest, offers: Mapping[str, Offer]) -> Iterator[tuple[str, str]]:
-    cameras, written = {source.name: source.cameras for source in base.sources}, folder.list(FRAMES)
+def _as_the_sources_have_them(base: Manifest, survey: Survey, removed: Removed | None) -> list[Episode]:
+    """Follows the sources' splits, and their removing of episodes."""
+    gone = [episode.name for episode in base.kept_episodes if episode.name in survey.gone]
+    if gone and removed is None:
+        raise EvoSceneError(
+            f"The store has {listing(gone)}, which its source no longer has. To leave that out of new runs, pass "
+            "--removed-episodes drop. If the files were removed only to save room, pass --removed-episodes keep."
+        )
+    episodes = []
+    for episode in base.episodes:
+        offer, held_out, dropped = survey.offers.get(episode.name), episode.held_out, episode.dropped
+        if offer:
+            held_out, dropped = offer.episode.held_out, False
+        elif episode.name in survey.gone:
+            dropped = removed != "keep"
+        episodes.append(episode.replace(held_out=held_out or episode.name in survey.held_out_copies, dropped=dropped))
+    return episodes
+
+
+def _for_other_defaults(base: Manifest, defaults: Defaults) -> list[Shard]:
+    """Notes in each shard that has been written which columns its JSON holds, unless those are the new defaults."""
+    released, shards = changes.released_shards(base), []
     for shard in base.shards:
-        for position, piece in enumerate(shard.pieces):
-            stored, offer = base.episode_by_name[piece.episode], offers.get(piece.episode)
-            if offer is None:
-                continue
-            if stored.length != offer.episode.length:
-                yield stored.name, f"it had {stored.length} rows and has {offer.episode.length}"
-            elif stored.fingerprint != offer.episode.fingerprint:
-                before, now = cameras[stored.source], dict(offer.scan.form.cameras)
-                rows = "its rows, its text, --keep-unqualified or the sizes of its files have changed"
-                yield stored.name, rows if before == now else f"its cameras were {before} and are {now}"
-            elif FRAMES in shard.tars and shard.path(FRAMES) in written:
-                # Reading every source again would take long, so only files touched since are compared in full.
-                files, since = offer.scan.files, written[shard.path(FRAMES)].mtime_ns
-                touched = any(file.stat().st_ctime_ns >= since for file in files)
-                if touched and content_digest(files) != shard.tars[FRAMES].made_from[position]:
-                    yield stored.name, f"the contents of {listing([file.name for file in files])} have changed"
+        is_written = FRAMES in shard.tars or shard.number in released
+        written_with = (shard.written_with or base.defaults) if is_written else defaults
+        shards.append(shard.replace(written_with=None if written_with == defaults else written_with))
+    return shards
 
 
 def _without(plan: Manifest, names: Collection[str]) -> Manifest:
@@ -123,24 +141,6 @@ def _without(plan: Manifest, names: Collection[str]) -> Manifest:
         episodes=[episode for episode in plan.episodes if episode.name not in names],
         sources=[source.replace(archive=None) if source.archive in emptied else source for source in plan.sources],
     )
-
-
-def _common_form(base: Manifest | None, survey: Survey, settings: Settings) -> tuple[Settings, Robot, tuple[str, ...]]:
-    """The views and the robot that all episodes agree on, and the signals and texts that all of them have."""
-    forms = {offer.scan.form: offer.episode.source for offer in survey.offers.values()}
-    members = [(source, form.views, form.robot(), form.texts) for form, source in forms.items()]
-    if base and base.episodes:
-        members.insert(0, ("the store", base.settings.views, base.robot, base.texts))
-    if not members:
-        raise EvoSceneError("No episode is left to build.")
-    first, views, robot, texts = members[0]
-    for source, other_views, other, other_texts in members[1:]:
-        if cause := difference(other_views, other, views, robot):
-            raise EvoSceneError(f"{source} cannot share a store with {first}: {cause}. Or build it into its own --out.")
-        signals = {key: found for key, found in robot.signals.items() if len(other.signals.get(key, ())) == len(found)}
-        robot = robot.replace(name=robot.name or other.name, signals=signals)
-        texts = tuple(key for key in texts if key in other_texts)
-    return settings.replace(views=views), robot, texts
 
 
 def _merged_columns(folder: Folder, base: Manifest, columns: Mapping[str, Column]) -> dict[str, Column]:

@@ -13,7 +13,6 @@ from tqdm import tqdm
 
 from evoscene_pipeline.card import CARD, PREVIEW, dataset_card
 from evoscene_pipeline.pictures import preview
-from evoscene_pipeline.planning import listing
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.folder import Folder, HubFolder
 from evoscene_schemas.hub import FIRST_CONTACT_TRIES, HubFile, HubPath, ask_hub
@@ -21,6 +20,7 @@ from evoscene_schemas.index import damaged
 from evoscene_schemas.manifest import FRAMES, MANIFEST, STORE_FILE, File, Manifest
 from evoscene_schemas.opening import known_columns, read_manifest
 from evoscene_schemas.store import open_store
+from evoscene_schemas.text import listing
 
 FILES_PER_COMMIT = 250  # The Hub limits commits per hour, and gives each a minute.
 FILES_AT_ONCE = 8
@@ -82,11 +82,12 @@ def _published_files(remote: HubPath, found: dict[str, HubFile], manifest: Manif
             raise EvoSceneError(f"{remote.repo} holds other files, such as {others[0]}. Publish to a new dataset.")
         return set()
     published = read_manifest(HubFolder(str(remote)))
-    if lost := [e.name for e in published.episodes if manifest.episode_by_name.get(e.name) != e]:
+    kept = {(episode.name, episode.fingerprint) for episode in manifest.episodes}
+    if lost := [episode.name for episode in published.episodes if (episode.name, episode.fingerprint) not in kept]:
         raise EvoSceneError(f"{remote.repo} holds another store, with {listing(lost)}. Publish to a new dataset.")
     if lost := [name for name, column in published.columns.items() if manifest.columns.get(name) != column]:
         raise EvoSceneError(f"{remote.repo} would lose its {listing(lost)}. Publish that too, or use a new dataset.")
-    if published.settings != manifest.settings:
+    if published.settings.replace(instruction=manifest.settings.instruction) != manifest.settings:
         raise EvoSceneError(f"{remote.repo} holds a store with other settings. Publish to a new dataset.")
     return {path for path, _ in published.files()}
 

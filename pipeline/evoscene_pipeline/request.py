@@ -1,45 +1,65 @@
 """What the user asked `build-teachers` for. A setting left as None takes the existing store's value, or the default."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from evoscene_pipeline.mapping import Choices
+from evoscene_pipeline.corrections import Corrections
+from evoscene_pipeline.mapping import Choices, arms_among
 from evoscene_pipeline.sources.selection import Selection
 from evoscene_schemas.chunks import DEFAULT_HORIZON, default_key_frames
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.images import Resize
-from evoscene_schemas.manifest import MAX_IMAGE_SIZE, Settings
+from evoscene_schemas.manifest import MAX_IMAGE_SIZE, Manifest, Settings
 from evoscene_schemas.packing import Codec
 
 MIN_IMAGE_SIZE = 28  # One token of the student's vision tower.
 MAX_HORIZON = 1000
-_DEFAULTS = {"image_size": 224, "resize": "stretch", "stride": 1, "instruction": "task", "sensor_depth": False}
+_DEFAULTS = {"image_size": 224, "resize": "stretch", "stride": 1, "sensor_depth": False}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
     sources: tuple[str, ...]
     out: str
-    teachers: tuple[str, ...] = ("pi3", "lingbot-depth")
+    teachers: tuple[str, ...] = ()  # See `teachers.chosen_teachers`.
     weights: Mapping[str, str] = field(default_factory=dict)
     codec: Codec | None = None
     stride: int | None = None
     key_frames: tuple[int, ...] | None = None
     image_size: int | None = None
     resize: Resize | None = None
-    instruction: str | None = None
     sensor_depth: bool | None = None
     selection: Selection = field(default_factory=Selection)
     choices: Choices = field(default_factory=Choices)
+    corrections: Corrections = field(default_factory=Corrections)
     skip_bad_episodes: bool = False
     shard_megabytes: float = 1000
     scratch: Path | None = None
     compile: bool = True
     use_ray: bool = True
     ray_address: str | None = None
+
+    def continuing(self, store: Manifest | None) -> Self:
+        """With the choices that it leaves out taken from the store."""
+        if store is None or not store.episodes:
+            return self
+        given, state, action = self.choices, store.robot.state, store.robot.action
+        if given.arms_only:
+            state, action = arms_among(state), arms_among(action)
+            if not (state and action):
+                raise EvoSceneError("--arms-only is for Galaxea's columns. Choose others with --state and --action.")
+        choices = replace(
+            given,
+            stored_cameras=tuple(dict.fromkeys(tuple(source.cameras.items()) for source in store.sources)),
+            state=given.state or state,
+            action=given.action or action,
+            instruction=given.instruction or store.flags.instruction,
+            keep_unqualified=given.keep_unqualified or store.flags.keep_unqualified,
+        )
+        return replace(self, choices=choices)
 
     def settings(self, existing: Settings | None) -> Settings:
         """With a stand-in for the views, which only the episodes can tell."""
@@ -53,12 +73,12 @@ class Request:
                 raise EvoSceneError(
                     f"{self.out} was built with other settings: {'; '.join(changed)}. Use those, or another --out."
                 )
-            return existing
+            return existing.replace(instruction=self.choices.instruction or existing.instruction)
         values: dict[str, Any] = _DEFAULTS | given
         if not MIN_IMAGE_SIZE <= values["image_size"] <= MAX_IMAGE_SIZE:
             raise EvoSceneError(f"--image-size must be from {MIN_IMAGE_SIZE} to {MAX_IMAGE_SIZE}.")
         values["key_frames"] = _key_frames(values["stride"], self.key_frames)
-        return Settings(views=("unknown",), **values)
+        return Settings(views=("unknown",), instruction=self.choices.instruction or "task", **values)
 
 
 def _key_frames(stride: int, given: tuple[int, ...] | None) -> tuple[int, ...]:

@@ -4,25 +4,37 @@ import tarfile
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from evoscene_pipeline.episodes import open_episode
 from evoscene_pipeline.mapping import Choices
-from evoscene_pipeline.parallel import map_in_processes
+from evoscene_pipeline.parallel import cpu_count, map_in_processes
 from evoscene_pipeline.sources.recording import BadInput, Entry
 from evoscene_pipeline.survey import Offer
 from evoscene_schemas.chunks import teacher_frames
-from evoscene_schemas.manifest import FRAMES, Manifest, Settings, Shard
+from evoscene_schemas.manifest import FRAMES, Defaults, Manifest, Settings, Shard
 from evoscene_schemas.packing import NO_FEATURES
 from evoscene_schemas.writer import frame_infos, frame_record
 
 # For a frame of three views: CPU time as measured in the two stages, and the default teachers' time as modelled.
 DECODING_CPU_SECONDS, FEEDING_CPU_SECONDS, H100_SECONDS = 9.6e-3, 12.7e-3, 6.4e-3
+# For one view. Our own teachers' arithmetic, and what a core and an H100 get through.
+TEACHER_GFLOP = {"pi3": 421, "pi3x": 421, "lingbot-depth": 415, "dinov2": 12}
+CORE_GFLOPS, H100_GFLOPS = 65, 3 * (421 + 415) / H100_SECONDS
+DECODING_CPU_SECONDS_PER_PIXEL = 4e-9
 
 
-def sampled_record_bytes(offers: Sequence[Offer], choices: Choices, settings: Settings, samples: int) -> float:
-    """The mean size of a `frames` record, from one random frame in each of `samples` equal stretches."""
+class Sampled(NamedTuple):
+    mean_bytes: float
+    problems: dict[str, str]  # The cause, by episode.
+
+
+def sample_records(offers: Sequence[Offer], choices: Choices, settings: Settings, samples: int) -> Sampled:
+    """Makes the `frames` record of one random frame in each of `samples` equal stretches."""
+    if not offers:
+        return Sampled(0, {})
     ends = np.cumsum([offer.episode.length for offer in offers])
     rows = (np.arange(samples) + np.random.default_rng(0).random(samples)) * ends[-1] / samples
     frames = defaultdict(list)
@@ -31,8 +43,13 @@ def sampled_record_bytes(offers: Sequence[Offer], choices: Choices, settings: Se
         frames[position].append(int(row - ends[position] + offers[position].episode.length))
     work = [(offers[position].entry, offers[position].episode.name, chosen) for position, chosen in frames.items()]
     measure = partial(_record_sizes, choices=choices, settings=settings)
-    sizes = [size for found in map_in_processes(measure, work, worthwhile=4) for size in found]
-    return float(np.mean(sizes)) if sizes else 0.0
+    sizes, problems = list[int](), {}
+    for (_, name, _), found in zip(work, map_in_processes(measure, work, worthwhile=4), strict=True):
+        if isinstance(found, str):
+            problems[name] = found
+        else:
+            sizes += found
+    return Sampled(float(np.mean(sizes)) if sizes else 0, problems)
 
 
 def count_frames(plan: Manifest, shard: Shard, offers: Mapping[str, Offer]) -> tuple[int, int]:
@@ -64,19 +81,20 @@ def readable(size: float) -> str:
     return f"{size:.3g} {unit}"
 
 
-def _record_sizes(work: tuple[Entry, str, list[int]], choices: Choices, settings: Settings) -> list[int]:
+def _record_sizes(work: tuple[Entry, str, list[int]], choices: Choices, settings: Settings) -> list[int] | str:
     entry, name, frames = work
     try:
         episode = open_episode(entry, choices, settings)
         recording = episode.recording
-        infos = frame_infos(name, recording.rows, recording.state, recording.action, settings, frames, stop=0)
+        defaults = Defaults(state=recording.state, action=recording.action, instruction=settings.instruction)
+        infos = frame_infos(name, recording.rows, defaults, settings, frames, stop=0)
         pictures = (frame for row in frames for frame in episode.frames(range(row, row + 1)))
         return [
             sum(_in_tar(len(member)) for member in frame_record(info, frame))
             for info, frame in zip(infos, pictures, strict=True)
         ]
-    except BadInput:
-        return []  # The build itself finds it again, and reports or skips it.
+    except BadInput as problem:
+        return str(problem)
 
 
 def _in_tar(size: int) -> int:
@@ -95,3 +113,26 @@ def gpu_needs(plan: Manifest) -> str:
         f"At the pace of Pi3 and LingBot-Depth on an H100, each GPU needs about {cores:.1f} CPU cores and "
         f"{readable(written)}/s of writing. These are estimates."
     )
+
+
+def time_estimate(plan: Manifest, offers: Mapping[str, Offer], pixels: float) -> str:
+    """For the work that is left. `pixels` is the size of one view in the sources."""
+    decoded, gflop, unknown, views = 0, 0, set(), len(plan.settings.views)
+    for shard in plan.shards:
+        records, taught = count_frames(plan, shard, offers)
+        decoded += 0 if FRAMES in shard.tars else records * views
+        for column in plan.columns.keys() - shard.tars.keys():
+            gflop += taught * views * TEACHER_GFLOP.get(column, 0)
+            unknown |= {column} - TEACHER_GFLOP.keys()
+    decoding = decoded * (DECODING_CPU_SECONDS / 3 + pixels * DECODING_CPU_SECONDS_PER_PIXEL) / cpu_count()
+    on_cpu, on_gpu = decoding + gflop / CORE_GFLOPS / cpu_count(), max(decoding, gflop / H100_GFLOPS)
+    uncounted = f", without {', '.join(sorted(unknown))}" if unknown else ""
+    return (
+        f"Time, as a rough estimate{uncounted}: {_duration(on_gpu)} with one H100 and these {cpu_count()} cores, or "
+        f"{_duration(on_cpu)} on the cores alone."
+    )
+
+
+def _duration(seconds: float) -> str:
+    minutes = max(1, round(seconds / 60))
+    return f"{minutes} min" if minutes < 90 else f"{minutes / 60:,.1f} h"

@@ -2,38 +2,68 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 from jaxtyping import Bool
 
-from evoscene_pipeline.planning import listing
 from evoscene_pipeline.sizing import readable
 from evoscene_schemas.folder import Folder
 from evoscene_schemas.index import Index
 from evoscene_schemas.manifest import FORMAT_VERSION, FRAMES, Manifest
-from evoscene_schemas.text import table
+from evoscene_schemas.robot import Robot
+from evoscene_schemas.text import listing, table
 
 
 def overview(manifest: Manifest) -> Iterator[str]:
     settings, robot = manifest.settings, manifest.robot
-    frames = sum(episode.length for episode in manifest.episodes)
+    episodes = manifest.kept_episodes
+    frames = sum(episode.length for episode in episodes)
     formats = ", ".join(dict.fromkeys(source.format for source in manifest.sources))
-    yield f"{len(manifest.episodes)} episodes, {frames} frames, {len(manifest.shards)} shards"
+    yield f"{len(episodes)} episodes, {frames} frames, {len(manifest.shards)} shards"
     yield f"Sources: {listing([source.name for source in manifest.sources])} ({formats})"
     if manifest.skipped:
         yield f"Skipped: {listing(manifest.skipped)}"
+    if dropped := [episode.name for episode in manifest.episodes if episode.dropped]:
+        yield f"Dropped, as removed from their source: {listing(dropped)}"
+    if held_out := [episode.name for episode in episodes if episode.held_out]:
+        yield f"In their source's test or validation split, and so never trained on: {listing(held_out)}"
     for view in settings.views:
         yield f"View {view}: {', '.join(dict.fromkeys(source.cameras[view] for source in manifest.sources))}"
-    for kind, keys in (("State", robot.state), ("Action", robot.action)):
-        yield f"{kind} ({len(robot.dimensions(keys))}): {', '.join(keys)}"
-    if moving := [str(position) for position, found in enumerate(robot.is_velocity(robot.action)) if found]:
-        yield f"Action dimensions that become zero past an episode's end: {', '.join(moving)}"
+    yield f"Frame rate: {', '.join(f'{rate:.3g}' for rate in manifest.rates) or 'not stated; give it with --fps'}"
+    yield from dimension_lines(robot)
     yield f"Instruction: {settings.instruction} (of {', '.join(manifest.texts)})"
     yield (
         f"Images {settings.image_size} px ({settings.resize}){', with sensor depth' if settings.sensor_depth else ''}; "
         f"stride {settings.stride}; key frames {', '.join(map(str, settings.key_frames))}"
     )
+    if stale := sum(shard.written_with is not None for shard in manifest.shards):
+        yield f"The JSON members of {stale} shards hold earlier defaults. Read those through open_store or to_samples."
+
+
+def dimension_lines(robot: Robot) -> Iterator[str]:
+    """Each dimension's kind and the evidence for it, with a line for each run of like ones."""
+    for title, keys in (("State", robot.state), ("Action", robot.action)):
+        dimensions, rows = robot.dimensions(keys), []
+        for (kind, evidence), run in groupby(enumerate(dimensions), lambda found: (found[1].kind, found[1].evidence)):
+            members = list(run)
+            ends = dict([members[0], members[-1]])
+            names = " to ".join(dimension.name for dimension in ends.values())
+            rows.append(("-".join(map(str, ends)), names, kind, evidence or "no evidence was recorded"))
+        yield f"{title} ({len(dimensions)}): {', '.join(keys)}"
+        yield from (f"  {line}" for line in table(rows))
+    if any(dimension.kind == "unknown" for dimension in robot.dimensions(robot.action)):
+        yield (
+            "Past an episode's end, unknown dimensions carry no loss. Say what they are, now or later, with "
+            "--kind DIMENSIONS=KIND or --velocities DIMENSIONS."
+        )
+
+
+def lost_columns(before: Manifest | None, after: Manifest) -> Iterator[str]:
+    kept = {*after.robot.signals, *after.texts}
+    if before and (lost := [key for key in (*before.robot.signals, *before.texts) if key not in kept]):
+        yield f"note: the new episodes lack {listing(lost)}, so only the runs that have begun can go on using that."
 
 
 def chunk_line(usable: Bool[np.ndarray, " rows"], starts: int) -> str:
@@ -45,7 +75,8 @@ def chunk_line(usable: Bool[np.ndarray, " rows"], starts: int) -> str:
 
 def facts(folder: Folder, manifest: Manifest) -> list[str]:
     index, found = Index(folder, manifest), folder.list()
-    lines = [*overview(manifest), chunk_line(index.usable, int(index.starts(manifest.settings.horizon).sum()))]
+    usable = np.concatenate([index.usable[index.rows_of(episode)] for episode in manifest.kept_episodes])
+    lines = [*overview(manifest), chunk_line(usable, int(index.starts(manifest.settings.horizon).sum()))]
     if missing := [path for path, _ in manifest.files() if path not in found]:
         lines.append(f"INCOMPLETE: {listing(missing)} missing")
     return lines
@@ -67,14 +98,15 @@ def as_text(folder: Folder, manifest: Manifest) -> str:
 
 def as_json(folder: Folder, manifest: Manifest) -> dict[str, Any]:
     index, found = Index(folder, manifest), folder.list()
-    counts = Counter(episode.source for episode in manifest.episodes)
+    counts = Counter(episode.source for episode in manifest.kept_episodes)
     teachers = {
         name: {**column.model_dump(mode="json"), "error": manifest.codec_error(name)}
         for name, column in manifest.columns.items()
     }
     return {
         "format_version": FORMAT_VERSION,
-        "episodes": len(manifest.episodes),
+        "episodes": len(manifest.kept_episodes),
+        "fps": manifest.rates,
         "frames": index.rows,
         "unusable_frames": int((~index.usable).sum()),
         "usable_starts": int(index.starts(manifest.settings.horizon).sum()),

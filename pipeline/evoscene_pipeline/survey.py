@@ -3,27 +3,32 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
 from tqdm import tqdm
 
-from evoscene_pipeline.episodes import open_episode
+from evoscene_pipeline import evidence
+from evoscene_pipeline.episodes import content_digest, open_episode
+from evoscene_pipeline.evidence import Signs
 from evoscene_pipeline.mapping import Choices
 from evoscene_pipeline.parallel import map_in_processes
 from evoscene_pipeline.sources.archives import stem
 from evoscene_pipeline.sources.discovery import Found
 from evoscene_pipeline.sources.recording import BadInput, Dataset, Entry, Place
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_schemas.manifest import Episode, Manifest, Settings, Source
+from evoscene_schemas.manifest import FRAMES, Episode, Manifest, Settings, Source
 from evoscene_schemas.robot import Dimension, Robot
+from evoscene_schemas.text import listing
 
 _FOLDERS = re.compile(r"""(?<![^\s'"(:])/(?:[^/'"\s]+/)+""")  # Of an absolute path in a library's message.
+DATASETS_DECODED = 64
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,7 @@ class Form:
 
     cameras: tuple[tuple[str, str], ...]
     robot_name: str | None
-    signals: tuple[tuple[str, tuple[Dimension, ...]], ...]
+    signals: tuple[tuple[str, tuple[Dimension, ...]], ...] = field(hash=False)  # Hashing these would take long.
     state: tuple[str, ...]
     action: tuple[str, ...]
     texts: tuple[str, ...]
@@ -54,6 +59,14 @@ class Scan:
     fingerprint: str
     files: list[Path]
     notes: tuple[str, ...]
+    signs: Signs | None  # Only some episodes of each dataset are looked at so closely ...
+    image_sizes: list[tuple[int, int]] | None  # ... and only one is decoded.
+
+
+class _Task(NamedTuple):
+    entry: Entry
+    gathers: bool = False
+    decodes: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,34 +95,30 @@ class Survey:
     offers: dict[str, Offer] = field(default_factory=dict)  # By episode name, in the sources' order.
     problems: dict[str, Problem] = field(default_factory=dict)
     opened: set[str] = field(default_factory=set)  # The names that its datasets would have had as problems.
+    gone: set[str] = field(default_factory=set)  # Episodes of the store that their source no longer has.
+    held_out_copies: set[str] = field(default_factory=set)  # Episodes of which a copy is in a test split.
     notes: list[str] = field(default_factory=list)
 
 
-def survey(found: Found, choices: Choices, settings: Settings, existing: Manifest | None) -> Survey:
-    entries = [entry for dataset in found.datasets for entry in dataset.entries]
-    results = map_in_processes(partial(_scan, choices=choices, settings=settings), entries, worthwhile=16)
-    shown = iter(tqdm(results, "checking", len(entries), leave=False, unit="episode", disable=None, delay=1))
-    scans = [[next(shown) for _ in dataset.entries] for dataset in found.datasets]
-    results.close()
-
-    result = Survey()
-    names = _names(found.datasets, scans, existing)
+def survey(
+    found: Found, selection: Container[int], choices: Choices, settings: Settings, existing: Manifest | None
+) -> Survey:
+    scans = _scan_all(found.datasets, choices, settings)
+    result, names = Survey(notes=list(found.notes)), _names(found.datasets, scans, existing)
     for place, message in found.problems.items():
         name = "/".join(_public_parts(place.label.with_name(stem(place.label.name)))[-2:])
         result.problems[name] = Problem.at(place, place.label.name, message)
-    pairs = zip(found.datasets, scans, strict=True)
-    unpacked = {scan.fingerprint for d, its in pairs if not d.archive for scan in its if isinstance(scan, Scan)}
+    numbers = {}
     for name, dataset, its_scans in zip(names, found.datasets, scans, strict=True):
         parts = _public_parts(dataset.place.label)
         result.opened |= {*parts[:1], *map("/".join, pairwise(parts))}
-        if dataset.archive and all(isinstance(scan, Scan) and scan.fingerprint in unpacked for scan in its_scans):
-            result.notes.append(f"{name} is also among the sources unpacked, and is built once")
-        else:
-            _add_dataset(result, name, dataset, its_scans)
-    rates = {offer.episode.fps: offer.episode.source for offer in result.offers.values() if offer.episode.fps}
-    if len(rates) > 1:
-        stated = ", ".join(f"{fps:.3g} in {source}" for fps, source in rates.items())
-        result.notes.append(f"the sources state different frames/s ({stated}), and chunks are counted in frames")
+        _add_dataset(result, name, dataset, its_scans)
+        if dataset.is_whole:
+            numbers[name] = {entry.number for entry in dataset.entries}
+    for episode in existing.episodes if existing else ():
+        if episode.number in selection and episode.number not in numbers.get(episode.source, [episode.number]):
+            result.gone.add(episode.name)
+    _leave_out_copies(result, existing)
     return result
 
 
@@ -128,35 +137,83 @@ def difference(views: Sequence[str], robot: Robot, other_views: Sequence[str], o
     if tuple(views) != tuple(other_views):
         return f"the views are {', '.join(views)}, not {', '.join(other_views)}. Choose the same ones with --camera"
     for kind in ("state", "action"):
-        keys, other_keys = getattr(robot, kind), getattr(other, kind)
         ours, theirs = (
             " + ".join(f"{key} ({len(owner.signals[key])})" for key in getattr(owner, kind)) for owner in (robot, other)
         )
         if ours != theirs:
             return f"the {kind} is {ours}, not {theirs}. Choose common columns with --{kind} or --arms-only"
-        names, other_names = ([d.name for d in r.dimensions(k)] for r, k in ((robot, keys), (other, other_keys)))
-        if names != other_names and sorted(names) == sorted(other_names):
-            return f"the {kind} has its dimensions in another order: {', '.join(names)}"
-    if robot.is_velocity(robot.action) != other.is_velocity(other.action):
-        return "other dimensions of the action are velocities. Mark the same ones with --velocities"
     if robot.name and other.name and robot.name != other.name:
         return f"the robot is {robot.name}, not {other.name}. If they are the same, say so with --robot NAME"
     return None
 
 
-def _scan(entry: Entry, choices: Choices, settings: Settings) -> Scan | str:
+def _scan_all(datasets: Sequence[Dataset], choices: Choices, settings: Settings) -> list[list[Scan | str]]:
+    def scan(tasks: Sequence[_Task]) -> list[Scan | str]:
+        results = map_in_processes(partial(_scan, choices=choices, settings=settings), tasks, worthwhile=16)
+        return list(tqdm(results, "checking", len(tasks), leave=False, unit="episode", disable=None, delay=1))
+
+    decoded, tasks = set(evidence.spread_out(len(datasets), DATASETS_DECODED)), []
+    for number, dataset in enumerate(datasets):
+        sample = set(evidence.spread_out(len(dataset.entries)))
+        for position, entry in enumerate(dataset.entries):
+            tasks.append(_Task(entry, gathers=position in sample, decodes=position == 0 and number in decoded))
+    results = iter(scan(tasks))
+    scans = [list(islice(results, len(dataset.entries))) for dataset in datasets]
+    for dataset, its_scans in zip(datasets, scans, strict=True):
+        # A fault in the one that was decoded may be in the type of all the dataset's images.
+        if isinstance(its_scans[0], str):
+            sound = [position for position, found in enumerate(its_scans) if isinstance(found, Scan)]
+            for position in sound:
+                its_scans[position] = _scan(_Task(dataset.entries[position], True, True), choices, settings)
+                if isinstance(its_scans[position], Scan):
+                    break
+    return scans
+
+
+def _scan(task: _Task, choices: Choices, settings: Settings) -> Scan | str:
     try:
-        episode = open_episode(entry, choices, settings)
+        episode = open_episode(task.entry, choices, settings)
+        image_sizes = episode.first_sizes() if task.decodes else None
     except BadInput as problem:
         return str(problem)
-    recording = episode.recording
-    values = recording.rows.joined((*recording.state, *recording.action))
+    recording, rows = episode.recording, episode.recording.rows
+    values = rows.joined((*recording.state, *recording.action))
     cameras, signals = tuple(episode.cameras.items()), tuple(recording.dimensions.items())
-    form = Form(cameras, recording.robot, signals, recording.state, recording.action, tuple(recording.rows.texts))
-    bounds = np.stack([values.min(axis=0), values.max(axis=0)])
     return Scan(
-        form, recording.rows.usable, bounds, recording.fps, episode.fingerprint(), episode.files, recording.notes
+        form=Form(cameras, recording.robot, signals, recording.state, recording.action, tuple(rows.texts)),
+        usable=rows.usable,
+        bounds=np.stack([values.min(axis=0), values.max(axis=0)]),
+        fps=recording.fps,
+        fingerprint=episode.fingerprint(),
+        files=episode.files,
+        notes=recording.notes,
+        signs=evidence.gather(rows.signals, recording.dimensions, recording.state) if task.gathers else None,
+        image_sizes=image_sizes,
     )
+
+
+def _leave_out_copies(result: Survey, existing: Manifest | None) -> None:
+    """An episode whose rows and files are those of an episode of another dataset is built once."""
+    stored, digests = existing.episode_by_name if existing else {}, dict[str, str]()
+    for shard in existing.shards if existing else ():
+        if FRAMES in shard.tars:
+            digests |= dict(zip((piece.episode for piece in shard.pieces), shard.tars[FRAMES].made_from, strict=True))
+
+    def digest(name: str) -> str | None:
+        return content_digest(result.offers[name].scan.files) if name in result.offers else digests.get(name)
+
+    originals = {mark: episode for episode in stored.values() if not episode.dropped for mark in episode.fingerprints}
+    copies = defaultdict(list)
+    for name, offer in list(result.offers.items()):
+        original = originals.setdefault(offer.episode.fingerprint, offer.episode)
+        if name not in stored and original.source != offer.episode.source and digest(name) == digest(original.name):
+            del result.offers[name]
+            copies[original.source].append(name)
+            if offer.episode.held_out:
+                result.held_out_copies.add(original.name)
+    for name in result.held_out_copies & result.offers.keys():
+        result.offers[name] = replace(result.offers[name], episode=result.offers[name].episode.replace(held_out=True))
+    result.notes += [f"{listing(names)}: the same as in {source}, and built once" for source, names in copies.items()]
 
 
 def _add_dataset(result: Survey, name: str, dataset: Dataset, scans: Sequence[Scan | str]) -> None:
@@ -180,6 +237,7 @@ def _add_dataset(result: Survey, name: str, dataset: Dataset, scans: Sequence[Sc
             length=len(scan.usable),
             fps=scan.fps,
             fingerprint=scan.fingerprint,
+            held_out=entry.held_out,
         )
         result.offers[episode_name] = Offer(episode, entry, scan, dataset.place)
         notes.update(scan.notes)
@@ -211,9 +269,7 @@ def _names(datasets: Sequence[Dataset], scans: Sequence[Sequence[Scan | str]], e
             counts[position] += 1
 
     # A dataset that was renamed or packed since the last build keeps its name, and is not stored twice.
-    stored = (
-        {(episode.number, episode.fingerprint): episode.source for episode in existing.episodes} if existing else {}
-    )
+    stored = {(e.number, mark): e.source for e in existing.episodes for mark in e.fingerprints} if existing else {}
     stored_names = set(stored.values())
     for position, (dataset, its_scans) in enumerate(zip(datasets, scans, strict=True)):
         pairs = zip(dataset.entries, its_scans, strict=True)

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from evoscene_pipeline.job import TeacherRecipe
+from evoscene_pipeline.planning import is_current
 from evoscene_pipeline.request import Request
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.manifest import FRAMES, INDEX, Column, Manifest, Settings
@@ -12,7 +13,18 @@ from evoscene_schemas.teacher import TeacherCard
 if TYPE_CHECKING:
     from evoscene_teachers import Outline
 
+DEFAULT_TEACHERS = ("pi3", "lingbot-depth")
 _BUILT_IN_NETWORKS = ("pi3", "pi3x", "lingbot-depth", "moge", "dinov2")
+
+
+def chosen_teachers(request: Request, base: Manifest | None, adds_episodes: bool) -> tuple[str, ...]:
+    """Left out, they are the store's built-in teachers that have work to do. Code is never run on a store's word."""
+    if request.teachers or not (base and base.columns):
+        return request.teachers or DEFAULT_TEACHERS
+    built_in = [name for name in base.columns if name in _BUILT_IN_NETWORKS]
+    return tuple(
+        name for name in built_in if adds_episodes or not all(is_current(shard, name) for shard in base.shards)
+    )
 
 
 def check_names(request: Request) -> "list[Outline]":
@@ -32,7 +44,7 @@ def check_names(request: Request) -> "list[Outline]":
 def outlined_columns(request: Request, base: Manifest | None) -> dict[str, Column]:
     """Sizes alone. A column that the store has is taken to be the same."""
     columns = {}
-    for outline in check_names(request):
+    for outline in check_names(request) if request.teachers else ():
         card = TeacherCard(**outline.model_dump(exclude={"networks"}), weights={}, preprocessing={})
         stored = base.columns.get(card.name) if base else None
         columns[card.name] = Column(teacher=stored.teacher if stored else card, codec=_codec(request, base, card.name))
@@ -43,6 +55,8 @@ def prepared_columns(
     request: Request, base: Manifest | None, settings: Settings
 ) -> tuple[dict[str, Column], dict[str, TeacherRecipe]]:
     """Fetches, checks and hashes every checkpoint here, because a worker that fails to start explains nothing."""
+    if not request.teachers:
+        return {}, {}
     import evoscene_teachers
 
     check_names(request)

@@ -10,7 +10,6 @@ from tqdm import tqdm
 
 from evoscene_pipeline import workspace
 from evoscene_pipeline.parallel import cpu_count, map_ahead
-from evoscene_pipeline.planning import listing
 from evoscene_pipeline.sizing import readable
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.folder import Folder, open_folder
@@ -19,6 +18,7 @@ from evoscene_schemas.manifest import FRAMES, MANIFEST, SPARE_MANIFEST, WORKSPAC
 from evoscene_schemas.opening import known_columns, read_manifest
 from evoscene_schemas.receipts import PLAN
 from evoscene_schemas.tars import read_records
+from evoscene_schemas.text import listing
 from evoscene_schemas.writer import write_receipt_again
 
 SET_ASIDE = f"{WORKSPACE}/damaged"  # Kept until a build has replaced them, in case it cannot.

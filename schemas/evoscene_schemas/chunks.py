@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from evoscene_schemas.robot import Dimension
+
 DEFAULT_HORIZON = 50
 
 
@@ -29,11 +31,23 @@ def action_chunks(
     start: Int[np.ndarray, "*batch"] | int,
     last: Int[np.ndarray, "*batch"] | int,
     horizon: int,
-    is_velocity: Sequence[bool],
+    dimensions: Sequence[Dimension],
 ) -> Float[np.ndarray, "*batch horizon action"]:
-    """Past the episode's `last` row the robot stays put: positions repeat, and velocities are zero."""
+    """Past the episode's `last` row the robot stays put: velocities are zero, and all else repeats."""
+    is_velocity = np.array([dimension.kind == "velocity" for dimension in dimensions])
     rows, end = np.expand_dims(start, -1) + np.arange(horizon), np.expand_dims(last, -1)
-    return np.where((rows > end)[..., None] & np.asarray(is_velocity), 0, actions[np.minimum(rows, end)])
+    return np.where((rows > end)[..., None] & is_velocity, 0, actions[np.minimum(rows, end)])
+
+
+def has_loss(
+    start: Int[np.ndarray, "*batch"] | int,
+    last: Int[np.ndarray, "*batch"] | int,
+    horizon: int,
+    dimensions: Sequence[Dimension],
+) -> Bool[np.ndarray, "*batch horizon action"]:
+    """False past the episode's end for a dimension of unknown kind, where nobody can tell what staying put is."""
+    is_known = np.array([dimension.kind != "unknown" for dimension in dimensions])
+    return (np.arange(horizon) <= np.expand_dims(last - start, -1))[..., None] | is_known
 
 
 def usable_starts(usable: Bool[np.ndarray, " frames"], horizon: int) -> Bool[np.ndarray, " frames"]:

@@ -22,7 +22,8 @@ class HubPath:
 
     @classmethod
     def parse(cls, url: str) -> Self:
-        match = re.fullmatch(r"hf://datasets/(\w[\w.-]*/\w[\w.-]*)(?:@([^/]+))?(?:/(.*))?", url)
+        revision = r"refs/(?:pr|convert)/[^/]+|[^/]+"
+        match = re.fullmatch(rf"hf://datasets/(\w[\w.-]*/\w[\w.-]*)(?:@({revision}))?(?:/(.*))?", url)
         if not match:
             raise EvoSceneError(f"Cannot read the address {url}. Write it as hf://datasets/OWNER/NAME[@REVISION].")
         return cls(match[1], match[2] and unquote(match[2]), (match[3] or "").strip("/"))
@@ -40,6 +41,13 @@ class HubPath:
             return HfApi().dataset_info(self.repo, revision=self.revision, expand=["sha"]).sha
 
         return replace(self, revision=ask_hub(str(self), ask, FIRST_CONTACT_TRIES))
+
+    def tags(self) -> dict[str, str]:
+        """The commit of each tag."""
+        from huggingface_hub import HfApi
+
+        refs = ask_hub(str(self), lambda: HfApi().list_repo_refs(self.repo, repo_type="dataset"))
+        return {tag.name: tag.target_commit for tag in refs.tags}
 
     def files(self) -> dict[str, "HubFile"]:
         """Of the whole repository."""
@@ -86,7 +94,8 @@ def ask_hub(what: str, request: Callable[[], T], tries: int = TRIES) -> T:
             "For a private or gated one, accept its terms and run `hf auth login`."
         ) from None
     except (httpx.HTTPError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError, RuntimeError) as error:
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None  # It has the status.
         raise EvoSceneError(
-            f"The Hub refused or did not answer for {what} ({first_line(error)}). Check the name, your login "
+            f"The Hub refused or did not answer for {what} ({first_line(cause or error)}). Check the name, your login "
             "(`hf auth login`) and the connection, then run the command again: finished transfers are kept."
         ) from None

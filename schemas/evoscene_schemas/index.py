@@ -17,6 +17,7 @@ from evoscene_schemas.chunks import usable_starts
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.folder import Folder
 from evoscene_schemas.manifest import FRAMES, Episode, File, IndexPart, Manifest, Shard
+from evoscene_schemas.rows import Rows
 
 
 def damaged(folder: Folder, path: str, cause: str) -> EvoSceneError:
@@ -78,6 +79,8 @@ class Index:
         usable = np.empty(self.rows, bool)
         for rows, table in self._parts(FRAMES, ["usable"]):
             usable[rows] = table["usable"].to_numpy()
+        for episode in self._manifest.episodes:
+            usable[self.rows_of(episode)] &= not episode.dropped
         return usable
 
     def starts(self, horizon: int) -> Bool[np.ndarray, " rows"]:
@@ -89,10 +92,12 @@ class Index:
 
     def signals(self, keys: Sequence[str]) -> Float[np.ndarray, "rows width"]:
         """These signals joined, in float32 and in the source's units."""
-        robot = self._manifest.robot
-        joined = np.empty((self.rows, len(robot.dimensions(keys))), np.float32)
+        joined = np.empty(0)
         for rows, table in self._parts(FRAMES, [f"signal/{key}" for key in keys]):
-            joined[rows] = np.concatenate([_matrix(table[f"signal/{key}"]) for key in keys], axis=1)
+            values = np.concatenate([_matrix(self._source_column(table, "signal", key)) for key in keys], axis=1)
+            if not joined.size:
+                joined = np.empty((self.rows, values.shape[1]), np.float32)
+            joined[rows] = values
         if len(broken := np.flatnonzero(~np.isfinite(joined).all(axis=1))):
             place = self.locate(int(broken[0]))
             raise EvoSceneError(f"{', '.join(keys)} is not finite at {place} of {self._folder}. Choose other signals.")
@@ -100,12 +105,10 @@ class Index:
 
     def texts(self, key: str) -> tuple[Int[np.ndarray, " rows"], list[str]]:
         """Each row's position in a list of distinct values. `rows.phrasings` splits a value into its wordings."""
-        if key not in self._manifest.texts:
-            raise EvoSceneError(f"There is no text column {key!r}. Choose from: {', '.join(self._manifest.texts)}.")
         codes = np.empty(self.rows, np.int32)
         known: dict[str, int] = {}
         for rows, table in self._parts(FRAMES, [f"text/{key}"]):
-            words = table[f"text/{key}"].combine_chunks()
+            words = self._source_column(table, "text", key).combine_chunks()
             recoded = [known.setdefault(value, len(known)) for value in words.dictionary.to_pylist()]
             codes[rows] = np.array(recoded)[words.indices.to_numpy()]
         return codes, list(known)
@@ -130,25 +133,52 @@ class Index:
 
     def checksums(self, column: str, shard: Shard) -> UInt64[np.ndarray, "records member"]:
         """Of every member of one tar, repeated frames included."""
-        part = next(part for part in self._manifest.index if part.column == column and shard.number in part.shards)
-        table = self._read(part, ["shard", "checksum"])
-        return _matrix(table["checksum"])[table["shard"].to_numpy() == shard.number]
+        return _matrix(self._shard_table(column, shard, ["shard", "checksum"])["checksum"])
 
-    def _read(self, part: IndexPart, names: Sequence[str]) -> pa.Table:
+    def source_rows(self, shard: Shard) -> Iterator[Rows]:
+        """For each piece of a shard, all that its source held for `Manifest.frames_of(piece)`."""
+        table = self._shard_table(FRAMES, shard, None)
+        for piece in shard.pieces:
+            count = len(self._manifest.frames_of(piece))
+            own, table = table[:count], table[count:]
+            present = [name.partition("/") for name in own.column_names if not own[name].null_count]
+            yield Rows(
+                signals={key: _matrix(own[f"signal/{key}"]) for kind, _, key in present if kind == "signal"},
+                texts={key: own[f"text/{key}"].to_pylist() for kind, _, key in present if kind == "text"},
+                usable=own["usable"].to_numpy(),
+            )
+
+    def _source_column(self, table: pa.Table, kind: str, key: str) -> pa.ChunkedArray:
+        """Goes by the index, and not the manifest: early shards can have a column that later ones lack."""
+        name = f"{kind}/{key}"
+        if name not in table.column_names or table[name].null_count:
+            what, known = (
+                ("signal", self._manifest.robot.signals) if kind == "signal" else ("text column", self._manifest.texts)
+            )
+            raise EvoSceneError(f"There is no {what} {key!r}. Choose from: {', '.join(known)}.")
+        return table[name]
+
+    def _shard_table(self, column: str, shard: Shard, names: Sequence[str] | None) -> pa.Table:
+        part = next(part for part in self._manifest.index if part.column == column and shard.number in part.shards)
+        table = self._read(part, names)
+        return table.filter(table["shard"].to_numpy() == shard.number)
+
+    def _read(self, part: IndexPart, names: Sequence[str] | None) -> pa.Table:
         data = pa.BufferReader(read_checked(self._folder, part.path, part))
         # Arrow's thread pool does not survive the fork into a DataLoader worker.
-        return pq.ParquetFile(data).read(list(dict.fromkeys(names)), use_threads=False)
+        return pq.ParquetFile(data).read(names and list(dict.fromkeys(names)), use_threads=False)
 
     def _parts(self, column: str, names: Sequence[str]) -> Iterator[tuple[Int[np.ndarray, " part"], pa.Table]]:
         """Each part's table without the repeated frames, and the store's rows that it fills."""
         positions = {shard.number: position for position, shard in enumerate(self._manifest.shards)}
         parts = [part for part in self._manifest.index if part.column == column]
-        if sorted(number for part in parts for number in part.shards) != list(positions):
+        if sorted(number for part in parts for number in part.shards if number in positions) != list(positions):
             raise damaged(self._folder, f"index/{column}", "does not cover each shard once")
         for part in parts:
-            table = self._read(part, ["repeat", *names])
-            table = table.filter(~table["repeat"].to_numpy())
-            bounds = [self.shard_bounds[positions[number] : positions[number] + 2] for number in part.shards]
+            numbers = [number for number in part.shards if number in positions]  # See `Manifest.first_shards`.
+            table = self._read(part, ["shard", "repeat", *names])
+            table = table.filter(~table["repeat"].to_numpy() & np.isin(table["shard"].to_numpy(), numbers))
+            bounds = [self.shard_bounds[positions[number] : positions[number] + 2] for number in numbers]
             if len(table) != sum(stop - start for start, stop in bounds):
                 raise damaged(self._folder, part.path, "does not have a row for each frame")
             yield np.concatenate([np.arange(start, stop) for start, stop in bounds]), table

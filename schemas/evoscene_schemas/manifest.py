@@ -7,18 +7,19 @@ import re
 from collections.abc import Collection, Iterator
 from functools import cached_property
 from itertools import pairwise
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints, ValidationError, model_validator
 
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.images import Resize
+from evoscene_schemas.mixing import Mix
 from evoscene_schemas.packing import Codec, Packing
 from evoscene_schemas.record import Name, Record
-from evoscene_schemas.robot import Robot
+from evoscene_schemas.robot import Kind, Robot, Signals
 from evoscene_schemas.teacher import TeacherCard
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Format 1 has the same layout, and lacks the fields that have defaults here.
 MANIFEST = "manifest.json"
 WORKSPACE = ".evoscene-build"  # The plan, receipts and partial files of a build that has not finished.
 FRAMES = "frames"
@@ -29,6 +30,7 @@ SHARDS_PER_FOLDER = 1000  # The Hub limits the files in a folder.
 MAX_IMAGE_SIZE = 2048
 
 Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
+Removed = Literal["keep", "drop"]
 
 
 class Settings(Record):
@@ -45,6 +47,27 @@ class Settings(Record):
     @property
     def horizon(self) -> int:
         return self.key_frames[-1]
+
+
+class Flags(Record):
+    """What the user has said about the sources. It holds for later builds too, until it is said otherwise."""
+
+    kinds: dict[str, dict[int, Kind]] = Field(default_factory=dict)  # By signal, and by the place in it.
+    names: dict[str, tuple[str, ...]] = Field(default_factory=dict)  # By signal.
+    robot: str | None = None
+    fps: float | None = None
+    instruction: str | None = None
+    mix: tuple[Mix, ...] = ()
+    removed_episodes: Removed | None = None
+    keep_unqualified: bool = False
+
+
+class Defaults(Record):
+    """The columns that a sample takes unless others are chosen."""
+
+    state: tuple[str, ...]
+    action: tuple[str, ...]
+    instruction: str
 
 
 class Source(Record):
@@ -65,6 +88,13 @@ class Episode(Record):
     length: PositiveInt  # Rows with an action.
     fps: float | None
     fingerprint: str  # Of its rows and the sizes of its files: enough to tell two episodes apart at a glance.
+    later_fingerprint: str | None = None  # Of files that have changed since, and were seen to hold the same episode.
+    held_out: bool = False  # Its source puts it in a test or validation split.
+    dropped: bool = False  # It was removed from its source. Its frames stay, for the runs that began with it.
+
+    @property
+    def fingerprints(self) -> set[str]:
+        return {self.fingerprint, self.later_fingerprint or self.fingerprint}
 
 
 class Piece(Record):
@@ -92,6 +122,8 @@ class Shard(Record):
     number: NonNegativeInt
     pieces: Annotated[tuple[Piece, ...], Field(min_length=1)]
     tars: dict[Name, Tar] = Field(default_factory=dict)  # By column. Only a plan has gaps here.
+    # What its JSON members hold, if the store's defaults have changed since. A tar is never rewritten for that.
+    written_with: Defaults | None = None
 
     def path(self, column: str) -> str:
         return f"{column}/{self.number // SHARDS_PER_FOLDER:03d}/{self.number:06d}.tar"
@@ -126,6 +158,8 @@ class Manifest(Record):
     episodes: tuple[Episode, ...]
     shards: tuple[Shard, ...]
     index: tuple[IndexPart, ...] = ()
+    flags: Flags = Flags()
+    found_signals: Signals | None = None  # What the sources declare or show, before names and flags have their say.
 
     @model_validator(mode="after")
     def _pieces_tile_the_episodes(self) -> Self:
@@ -146,6 +180,20 @@ class Manifest(Record):
     @cached_property
     def episode_by_name(self) -> dict[str, Episode]:
         return {episode.name: episode for episode in self.episodes}
+
+    @cached_property
+    def kept_episodes(self) -> tuple[Episode, ...]:
+        return tuple(episode for episode in self.episodes if not episode.dropped)
+
+    @property
+    def defaults(self) -> Defaults:
+        return Defaults(state=self.robot.state, action=self.robot.action, instruction=self.settings.instruction)
+
+    @property
+    def rates(self) -> list[float]:
+        """The frame rates of its episodes. There is one, unless none is stated or they were mixed on purpose."""
+        stated = {self.flags.fps or episode.fps for episode in self.kept_episodes}
+        return sorted(rate for rate in stated if rate)
 
     @property
     def all_columns(self) -> tuple[str, ...]:
@@ -175,6 +223,16 @@ class Manifest(Record):
             columns={name: column for name, column in self.columns.items() if name in kept},
             shards=[s.replace(tars={name: tar for name, tar in s.tars.items() if name in kept}) for s in self.shards],
             index=[part for part in self.index if part.column in kept],
+        )
+
+    def first_shards(self, count: int) -> Self:
+        """The store as it was before its later shards were added."""
+        shards = self.shards[:count]
+        names = {piece.episode for shard in shards for piece in shard.pieces}
+        return self.replace(
+            shards=shards,
+            episodes=[episode for episode in self.episodes if episode.name in names],
+            index=[part for part in self.index if part.shards[0] <= shards[-1].number],
         )
 
     def files(self) -> Iterator[tuple[str, File]]:

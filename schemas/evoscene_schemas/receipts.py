@@ -31,6 +31,7 @@ from evoscene_schemas.manifest import (
 SHARDS_PER_PART = 128  # Few files to fetch before training, and each small enough to read whole.
 RECEIPTS = f"{WORKSPACE}/receipts"
 PLAN = f"{WORKSPACE}/plan.json"
+_NOT_IN_TARS = {"later_fingerprint", "held_out", "dropped"}
 
 
 def write_receipt(folder: Folder, plan: Manifest, shard: Shard, column: str, tar: Tar, table: pa.Table) -> Tar:
@@ -89,10 +90,11 @@ def joined_tables(tables: Sequence[pa.Table]) -> pa.Table:
 
 def _job(plan: Manifest, shard: Shard, column: str) -> str:
     """A hash of all that decides a tar's contents."""
-    episodes = [plan.episode_by_name[piece.episode] for piece in shard.pieces]
-    inputs = [plan.settings, *shard.pieces, *episodes, *([] if column == FRAMES else [plan.columns[column]])]
-    described = [record.model_dump(mode="json") for record in inputs]
-    return xxhash.xxh3_128_hexdigest(json.dumps([described, plan.robot.state, plan.robot.action]).encode())
+    episodes, defaults = [plan.episode_by_name[p.episode] for p in shard.pieces], shard.written_with or plan.defaults
+    settings = plan.settings.replace(instruction=defaults.instruction)
+    inputs = [settings, *shard.pieces, *episodes, *([] if column == FRAMES else [plan.columns[column]])]
+    described = [record.model_dump(mode="json", exclude=_NOT_IN_TARS) for record in inputs]
+    return xxhash.xxh3_128_hexdigest(json.dumps([described, defaults.state, defaults.action]).encode())
 
 
 def _write_part(folder: Folder, column: str, shards: Sequence[Shard], old: IndexPart | None = None) -> IndexPart:

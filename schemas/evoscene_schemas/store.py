@@ -15,7 +15,7 @@ from torch import Tensor
 
 from evoscene_schemas import codec
 from evoscene_schemas.cache import Cache
-from evoscene_schemas.chunks import action_chunks, target_rows
+from evoscene_schemas.chunks import action_chunks, has_loss, target_rows
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.folder import Folder, HubFolder, open_folder
 from evoscene_schemas.images import decode_image
@@ -50,7 +50,7 @@ class Store:
     def __init__(self, folder: Folder, manifest: Manifest, columns: Sequence[str] | None, cache: Cache | None) -> None:
         self.cache = cache
         self.folder, self.manifest, self.index = folder, manifest, Index(folder, manifest)
-        self.settings, self.robot, self.episodes = manifest.settings, manifest.robot, manifest.episodes
+        self.settings, self.robot, self.episodes = manifest.settings, manifest.robot, manifest.kept_episodes
         self._shard_bounds: list[int] = self.index.shard_bounds.tolist()  # For one row, NumPy is the slower search.
         self.views = manifest.settings.views
         self.packings = {column: manifest.packing(column) for column in manifest.columns}
@@ -67,22 +67,28 @@ class Store:
     def sample(self, episode: str, frame: int) -> Sample:
         """The chunk that starts at `frame`, under the store's default state, action, instruction and key frames."""
         row, last = self._row(episode, frame), self.index.rows_of(self.episode(episode)).stop - 1
-        settings, (state, actions, text_codes, texts) = self.settings, self._defaults
-        rows = target_rows(row, last, settings.key_frames)
-        chunk = action_chunks(actions, row, last, settings.horizon, self.robot.is_velocity(self.robot.action))
+        state, actions, _, _ = self._defaults
+        rows, horizon = target_rows(row, last, self.settings.key_frames), self.settings.horizon
+        dimensions = self.robot.dimensions(self.robot.action)
         return Sample(
             episode=episode,
             frame=frame,
             images=torch.from_numpy(self.images([row])[0]).permute(0, 3, 1, 2).contiguous(),
             state=torch.tensor(state[row]),
-            actions=torch.from_numpy(chunk),
-            instruction=phrasings(texts[text_codes[row]])[0],
+            actions=torch.from_numpy(action_chunks(actions, row, last, horizon, dimensions)),
+            has_loss=torch.from_numpy(has_loss(row, last, horizon, dimensions)),
+            instruction=self._instruction(row),
             targets={
                 column: self.read_features(column, rows.tolist())
                 for column in self.columns
                 if all(self._has_features(column, target) for target in rows)
             },
         )
+
+    def defaults_at(self, episode: str, frame: int) -> tuple[list[float], list[float], str]:
+        """One frame's default state, action and instruction."""
+        row, (state, actions, _, _) = self._row(episode, frame), self._defaults
+        return state[row].tolist(), actions[row].tolist(), self._instruction(row)
 
     def features(self, column: str, episode: str, frame: int) -> Float[Tensor, "view token width"]:
         return self.read_features(self._known(column), [self._row(episode, frame)])[0]
@@ -156,6 +162,10 @@ class Store:
     def _defaults(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[str]]:
         state, action = self.index.signals(self.robot.state), self.index.signals(self.robot.action)
         return state, action, *self.index.texts(self.settings.instruction)
+
+    def _instruction(self, row: int) -> str:
+        _, _, codes, texts = self._defaults
+        return phrasings(texts[codes[row]])[0]
 
     def _known(self, column: str) -> str:
         if column == FRAMES:

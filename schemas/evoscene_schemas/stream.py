@@ -14,7 +14,7 @@ import webdataset as wds
 import xxhash
 
 from evoscene_schemas import codec
-from evoscene_schemas.chunks import action_chunks, target_rows
+from evoscene_schemas.chunks import action_chunks, has_loss, target_rows
 from evoscene_schemas.images import decode_image
 from evoscene_schemas.index import damaged
 from evoscene_schemas.manifest import FRAMES, Shard
@@ -49,11 +49,19 @@ def _samples(store: Store, stream: Iterable[TarRecord]) -> Iterator[Sample]:
             url = first["__url__"].replace(shard.path(FRAMES), shard.path(column))
             columns.append(_checked(store, shard, column, iter(wds.tarfile_to_samples()([{"url": url}]))))
         joined = ({name: data for part in parts for name, data in part.items()} for parts in zip(*columns, strict=True))
-        frames = (_Frame(json.loads(members["json"]), members) for members in joined)
-        for _, episode in groupby(frames, lambda frame: frame.info["episode"]):
+        frames = (_Frame(_info(store, shard, members["json"]), members) for members in joined)
+        kept = (frame for frame in frames if not store.episode(frame.info["episode"]).dropped)
+        for _, episode in groupby(kept, lambda frame: frame.info["episode"]):
             for window in _windows(episode, store.settings.horizon + 1):
                 if window[0].info["usable_start"] and not window[0].info["repeat"]:
                     yield _sample(store, window)
+
+
+def _info(store: Store, shard: Shard, member: bytes) -> FrameInfo:
+    info: FrameInfo = json.loads(member)
+    if shard.written_with:  # Only the index has the columns that are the defaults now.
+        info["state"], info["action"], info["instruction"] = store.defaults_at(info["episode"], info["frame"])
+    return info
 
 
 def _checked(store: Store, shard: Shard, column: str, records: Iterator[TarRecord]) -> Iterator[TarRecord]:
@@ -84,6 +92,7 @@ def _sample(store: Store, window: Sequence[_Frame]) -> Sample:
     settings, now, last = store.settings, window[0], len(window) - 1
     images = np.stack([decode_image(now.members[image_member(view)], settings.image_size) for view in store.views])
     actions = np.array([frame.info["action"] for frame in window], np.float32)
+    dimensions = store.robot.dimensions(store.robot.action)
     key_frames = [window[row] for row in target_rows(0, last, settings.key_frames)]
     has_targets = all(frame.info["has_features"] for frame in key_frames)
     return Sample(
@@ -91,9 +100,8 @@ def _sample(store: Store, window: Sequence[_Frame]) -> Sample:
         frame=now.info["frame"],
         images=torch.from_numpy(images).permute(0, 3, 1, 2).contiguous(),
         state=torch.tensor(now.info["state"]),
-        actions=torch.from_numpy(
-            action_chunks(actions, 0, last, settings.horizon, store.robot.is_velocity(store.robot.action))
-        ),
+        actions=torch.from_numpy(action_chunks(actions, 0, last, settings.horizon, dimensions)),
+        has_loss=torch.from_numpy(has_loss(0, last, settings.horizon, dimensions)),
         instruction=now.info["instruction"],
         targets={column: _decoded(store, column, key_frames) for column in store.columns if has_targets},
     )

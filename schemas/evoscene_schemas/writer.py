@@ -19,6 +19,7 @@ from evoscene_schemas.chunks import teacher_frames, usable_starts
 from evoscene_schemas.folder import Folder
 from evoscene_schemas.manifest import (
     FRAMES,
+    Defaults,
     Manifest,
     Piece,
     Settings,
@@ -59,8 +60,8 @@ def write_frames(folder: Folder, plan: Manifest, shard: Shard, pieces: Iterable[
     names, tables, digests = frame_members(plan.settings), [], []
     with _open_tar(folder, shard, FRAMES) as tar:
         for piece, data in zip(shard.pieces, pieces, strict=True):
-            held, robot = plan.frames_of(piece), plan.robot
-            infos = frame_infos(piece.episode, data.rows, robot.state, robot.action, plan.settings, held, piece.stop)
+            held, defaults = plan.frames_of(piece), shard.written_with or plan.defaults
+            infos = frame_infos(piece.episode, data.rows, defaults, plan.settings, held, piece.stop)
             for info, frame in zip(infos, data.frames, strict=True):
                 tar.add(dict(zip(names, frame_record(info, frame), strict=True)), info["repeat"])
             tables.append(_source_columns(piece, held, data.rows))
@@ -75,14 +76,13 @@ def write_frames(folder: Folder, plan: Manifest, shard: Shard, pieces: Iterable[
 def frame_infos(
     episode: str,
     rows: Rows,
-    state: Sequence[str],
-    action: Sequence[str],
+    defaults: Defaults,
     settings: Settings,
     frames: Iterable[int],
     stop: int,
 ) -> Iterator[FrameInfo]:
     """Frames from `stop` on are repeats."""
-    states, actions = rows.joined(state), rows.joined(action)
+    states, actions = rows.joined(defaults.state), rows.joined(defaults.action)
     starts = usable_starts(rows.usable, settings.horizon)
     needed = teacher_frames(rows.usable, settings.stride, settings.horizon)
     for frame in frames:
@@ -91,7 +91,7 @@ def frame_infos(
             frame=frame,
             state=states[frame].tolist(),
             action=actions[frame].tolist(),
-            instruction=phrasings(rows.texts[settings.instruction][frame])[0],
+            instruction=phrasings(rows.texts[defaults.instruction][frame])[0],
             repeat=frame >= stop,
             usable_start=bool(starts[frame]),
             has_features=bool(needed[frame]),

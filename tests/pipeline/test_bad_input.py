@@ -55,16 +55,11 @@ def test_all_problems_are_reported_at_once_and_can_be_skipped(tmp_path):
     assert not mended.manifest.skipped
 
 
-def spoil_a_jpeg(path):
-    with h5py.File(path, "r+") as file:
-        file["observation/left_camera/rgb"][3] = file["observation/left_camera/rgb"][3][:700]
-
-
 def test_damage_that_only_decoding_shows_loses_no_other_work(tmp_path):
     takes = [take(200, 0), take(100, 1000), take(6, 2000), take(6, 3000)]
     source, out = sources.robotwin_classic(tmp_path / "task" / "demo", takes), tmp_path / "store"
     for number in (1, 3):
-        spoil_a_jpeg(source / f"data/episode{number}.hdf5")
+        sources.spoil_a_jpeg(source / f"data/episode{number}.hdf5")
     message = refused(source, out, "--stride", 50)
     for number in (1, 3):
         assert f"task/demo/episode{number}: {source}/data/episode{number}.hdf5 has a damaged image at row 3" in message

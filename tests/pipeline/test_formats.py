@@ -48,7 +48,7 @@ def test_every_format_gives_the_same_episodes(name, tmp_path):
 def test_formats_mix_in_one_store(tmp_path):
     for name, takes in zip(("2026", "classic", "v2.1-h264"), TAKES, strict=True):
         WRITERS[name](tmp_path / "all" / name, [takes])
-    store = build(tmp_path / "all", tmp_path / "store")
+    store = build(tmp_path / "all", tmp_path / "store", "--fps", 16.7)
     assert [source.format for source in store.manifest.sources] == ["RoboTwin HDF5", "RoboTwin HDF5", "LeRobot v2.1"]
     assert_holds(store, TAKES)
 

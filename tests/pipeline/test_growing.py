@@ -86,7 +86,7 @@ def test_more_episodes_and_another_teacher_rewrite_nothing(source, out, tmp_path
     assert written.items() <= stamps(out).items()
     assert {path for path, _ in before.items() - contents(out).items()} == {"manifest.json", "index/manifest.json"}
 
-    more = sources.lerobot_v2(tmp_path / "more", [take(3, 400)])
+    more = sources.lerobot_v2(tmp_path / "more", [take(3, 400)], fps=17)
     assert "Give a --teacher for each of its columns: toy, other" in refused(more, out)
     store = build(more, out, "--teacher", TOY, "--teacher", OTHER)
     assert_holds(store, [*TAKES, take(3, 400)])
@@ -126,7 +126,6 @@ def test_a_partial_download_can_be_the_source_of_a_new_store_or_grow_in_place(so
         (["--key-frames", "10,20"], "--key-frames is 15,35,50 there and 10,20 here"),
         (["--image-size", 56, "--resize", "pad"], "--image-size is 48 there and 56 here; --resize is stretch there"),
         (["--codec", "int4"], "--codec was int8 and is int4"),
-        (["--action", "next/joint_action/vector"], "the action is next/joint_action/vector (14), not action (14)"),
         (
             [
                 "--camera",

@@ -9,13 +9,15 @@ import sys
 import pytest
 import torch
 import yaml
+from huggingface_hub import constants
 
 from evoscene_pipeline import publish
 from evoscene_schemas import open_store
+from evoscene_schemas.hub import HubPath
 from evoscene_schemas.manifest import Manifest
 from tests.pipeline.checks import assert_holds
 from tests.support import sources
-from tests.support.commands import TOY, build, contents, flip_bit, pipeline, refused
+from tests.support.commands import TOY, build, contents, flip_bit, pipeline, refused, try_build
 from tests.support.hub import TOKEN, sha256
 from tests.support.sources import take
 
@@ -165,8 +167,8 @@ def test_a_hub_source_fetches_only_the_episodes_asked_for(write, expected, hub, 
 
 
 def test_a_glob_picks_archives_of_a_hub_dataset(hub, tmp_path):
-    for task, robot in itertools.product(("lift", "push"), ("piper", "ur5")):
-        folder = sources.robotwin_classic(tmp_path / "raw" / f"{robot}_clean_50", TAKES[:1])
+    for (task, robot), one in zip(itertools.product(("lift", "push"), ("piper", "ur5")), TAKES, strict=False):
+        folder = sources.robotwin_classic(tmp_path / "raw" / f"{robot}_clean_50", [one])
         shutil.make_archive(tmp_path / "upload/dataset" / task / folder.name, "zip", folder.parent, folder.name)
     hub.add("datasets/lab/raw", tmp_path / "upload")
     store = build("hf://datasets/lab/raw/dataset/*/ur5_*.zip", tmp_path / "store")
@@ -174,3 +176,38 @@ def test_a_glob_picks_archives_of_a_hub_dataset(hub, tmp_path):
     assert {path.rpartition("/")[2] for path in hub.downloads()} == {"ur5_clean_50.zip"}
     assert "the robot is ur5, not piper" in refused("lab/raw", tmp_path / "mixed")
     assert "has no dataset" in refused("lab/typo", tmp_path / "none")
+
+
+def test_a_lerobot_dataset_is_read_at_its_tag_and_then_offline(hub, tmp_path, monkeypatch):
+    for takes in (TAKES[:2], TAKES[:3]):
+        hub.add("datasets/lab/raw", sources.lerobot_v2(tmp_path / "upload", takes))
+    repo = hub.repos["datasets/lab/raw"]
+    repo.tags["v2.1"] = tagged = next(iter(repo.commits))
+    assert "read at its tag v2.1" in try_build("lab/raw", tmp_path / "a")
+    assert_holds(open_store(tmp_path / "a"), TAKES[:2])
+    assert_holds(build("hf://datasets/lab/raw@main", tmp_path / "b"), TAKES[:3])
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.requests.clear()
+    assert_holds(build(f"hf://datasets/lab/raw@{tagged}", tmp_path / "c"), TAKES[:2])
+    assert tagged in refused("lab/raw", tmp_path / "d")
+    assert not hub.requests
+
+
+def test_a_pull_requests_revision_stays_whole():
+    assert HubPath.parse("hf://datasets/a/b@refs/pr/3/data") == HubPath("a/b", "refs/pr/3", "data")
+
+
+def test_a_refused_file_is_reported_with_its_status(hub, tmp_path):
+    hub.add("datasets/lab/raw", sources.lerobot_v2(tmp_path / "upload", TAKES[:1]))
+    hub.fault = lambda _, path: 403 if path.endswith(".mp4") else None
+    assert "403" in refused("lab/raw", tmp_path / "store")
+
+
+def test_a_corrected_store_is_published_again_without_its_tars(hub, store):
+    pipeline("publish", store, REPO)
+    pipeline("build-teachers", store, "--out", store, "--instruction", "unseen_task", "--fps", 20)
+    hub.requests.clear()
+    pipeline("publish", store, REPO)
+    assert open_store(URL).manifest == open_store(store).manifest
+    assert not [path for method, path in hub.requests if method == "PUT"]

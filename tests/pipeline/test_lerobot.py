@@ -39,8 +39,8 @@ def test_late_episodes_of_a_long_shared_video_get_their_own_frames(tmp_path):
         assert shown(store, episode) == list(range(starts[episode.number], starts[episode.number + 1]))
 
 
-@pytest.mark.parametrize("count", [11, 13, 6])
-def test_a_video_with_another_frame_count_is_refused_with_both_counts(count, v2, tmp_path):
+@pytest.mark.parametrize("count", [11, 6])
+def test_a_video_that_ends_early_is_refused_with_both_counts(count, v2, tmp_path):
     write_video(video_file(v2, 1), frames(range(count)))
     message = refused(v2, tmp_path / "store")
     assert f"data/episode1: {video_file(v2, 1)} has {count} frames for {HEAD}, but the episode has 12 rows" in message
@@ -107,17 +107,16 @@ def test_episodes_are_looked_up_by_number(tmp_path):
 def test_the_data_outranks_the_metadata(v2, tmp_path):
     def mislead(info):
         info["features"]["action"] |= {"shape": [3], "names": {"motors": ["a", "b", "c"]}}
-        info["features"]["observation.images.ghost"] = {"dtype": "video"}
         del info["features"][HEAD]["dtype"]
         info |= {"chunks_size": 1, "total_episodes": 99, "fps": 7}
 
     edit_json(v2 / "meta/info.json", mislead)
-    sources.write_lines(v2 / "meta/episodes.jsonl", [{"episode_index": 0, "tasks": ["wrong"], "length": 999}])
+    sources.write_lines(v2 / "meta/episodes.jsonl", [{"episode_index": n, "length": 999} for n in range(3)])
     order = np.random.default_rng(0).permutation(12)
     shuffled = {"observation.state": TAKES[1].joints[order], "action": TAKES[1].joints[order + 1]}
     edit_parquet(data_file(v2, 1), frame_index=order, **shuffled)
     output = try_build(v2, tmp_path / "store")
-    assert "ghost is declared but has no files" in output and "2 episodes are in the data but not" in output
+    assert "action is declared with 3 values and has 14" in output and "Frame rate: 30" in output
     assert_holds(build(v2, tmp_path / "store"), TAKES, views=1)
 
 
@@ -241,10 +240,3 @@ def test_blank_text_and_a_column_whose_type_varies(v2, tmp_path):
         edit_parquet(data_file(v2, number), clock=values)
     assert "rows with no instruction are given" in try_build(v2, tmp_path / "store")
     assert build(v2, tmp_path / "store").sample("data/episode1", 0).instruction == TAKES[1].text
-
-
-def test_deltas_stop_at_the_end_by_name_or_by_flag(v2, tmp_path):
-    names = ["delta_x", "vy", "angular_z", "base_speed", "gripper", *(f"linear_rail_{n}" for n in range(9))]
-    edit_json(v2 / "meta/info.json", lambda info: info["features"]["action"].update(names=names))
-    past_the_end = build(v2, tmp_path / "store", "--velocities", "12-13").sample("data/episode0", 7).actions[1]
-    assert past_the_end.tolist() == [0] * 4 + TAKES[0].joints[8, 4:12].tolist() + [0] * 2

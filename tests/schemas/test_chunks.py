@@ -3,7 +3,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evoscene_schemas.chunks import action_chunks, default_key_frames, target_rows, teacher_frames, usable_starts
+from evoscene_schemas.chunks import (
+    action_chunks,
+    default_key_frames,
+    has_loss,
+    target_rows,
+    teacher_frames,
+    usable_starts,
+)
+from evoscene_schemas.robot import Dimension
 
 
 @pytest.mark.parametrize(
@@ -15,7 +23,9 @@ def test_default_key_frames(stride, expected):
 
 def test_past_the_end_the_robot_stays_put():
     actions = np.array([[1, 10], [2, 20], [3, 30], [99, 99]], np.float32)
-    chunks = action_chunks(actions, np.array([0, 2]), np.array([2, 2]), 4, [False, True])
+    dimensions = [Dimension(name="arm", kind="unknown"), Dimension(name="base", kind="velocity")]
+    chunks = action_chunks(actions, np.array([0, 2]), np.array([2, 2]), 4, dimensions)
+    assert has_loss(1, 2, 4, dimensions).T.tolist() == [[True, True, False, False], [True] * 4]
     assert chunks.tolist() == [[[1, 10], [2, 20], [3, 30], [3, 0]], [[3, 30], [3, 0], [3, 0], [3, 0]]]
     assert chunks.dtype == np.float32
     assert target_rows(np.array([0, 5]), np.array([20, 9]), (3, 6)).tolist() == [[0, 3, 6], [5, 8, 9]]

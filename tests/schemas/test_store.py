@@ -158,8 +158,8 @@ def test_a_reformatted_manifest_opens_and_a_newer_one_is_refused(copy):
     body = json.loads(manifest.read_bytes())
     manifest.write_text(json.dumps(body, indent=2), encoding="utf-8-sig", newline="\r\n")
     assert len(open_store(copy).episodes) == 3
-    manifest.write_text(json.dumps(body | {"format_version": 2}))
-    with pytest.raises(EvoSceneError, match=r"format version 2.*Upgrade"):
+    manifest.write_text(json.dumps(body | {"format_version": 99}))
+    with pytest.raises(EvoSceneError, match=r"format version 99.*Upgrade"):
         open_store(copy)
 
 

@@ -48,7 +48,7 @@ def test_an_export_holds_the_policy_and_nothing_of_training(exported, trained):
     }
     assert {f"policy.{name}" for name in weights} == {name for name in saved if name.startswith("policy.")}
     assert all(torch.equal(value, saved[f"policy.{name}"]) for name, value in weights.items())
-    assert json.loads((exported / "config.json").read_text())["format_version"] == 1
+    assert json.loads((exported / "config.json").read_text())["format_version"] == 2
 
 
 def test_an_export_names_no_path_user_or_episode(exported, root):
@@ -154,10 +154,10 @@ def test_a_damaged_file_is_named(exported, tmp_path, name):
 
 def test_a_newer_format_and_wrong_places_are_refused(trained, exported, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(sealed, "FORMAT_VERSION", 2)
+        patch.setattr(sealed, "FORMAT_VERSION", 99)
         policy_command("export", trained, tmp_path / "newer")
     for where, device, message in [
-        (tmp_path / "newer", "cpu", "format version 2"),
+        (tmp_path / "newer", "cpu", "format version 99"),
         (tmp_path, "cpu", "neither a policy nor a run"),
         (tmp_path / "absent", "cpu", "There is no folder"),
         (exported, "gpu", "device gpu cannot be used"),

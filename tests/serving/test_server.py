@@ -36,6 +36,7 @@ def carried(client, requests):
 def test_a_lingbot_client_gets_what_the_python_policy_gives(port, policy):
     client = stock_client(port)
     assert client.get_server_metadata()["spacing"] == 4
+    assert client.get_server_metadata()["fps"] == 30
     for _ in range(2):
         assert client.infer(RESET)["action"] is None
         policy.reset()

@@ -39,6 +39,7 @@ def git_id(data):
 class Repo:
     private: bool = False
     commits: dict = field(default_factory=dict)  # The files, by commit id, oldest first.
+    tags: dict = field(default_factory=dict)
 
     def commit(self, files):
         self.commits[hashlib.sha1(f"{id(self)} {len(self.commits)}".encode()).hexdigest()] = files
@@ -105,7 +106,7 @@ class _Handler(BaseHTTPRequestHandler):
         if not match or not (repo := hub.repos.get(f"{match[1] or 'models'}/{match[2]}")):
             return self.reply({"error": "no such repository"}, 404, X_Error_Code="RepoNotFound")
         revision, _, name = (match[4] or "main").partition("/")
-        revision = revision if revision in repo.commits else repo.head
+        revision = revision if revision in repo.commits else repo.tags.get(revision, repo.head)
         return getattr(self, f"on_{match[3] or 'revision'}")(repo, match[2], revision, name, body)
 
     do_GET = do_HEAD = do_POST = do_PUT = handle_any
@@ -122,6 +123,10 @@ class _Handler(BaseHTTPRequestHandler):
     def on_revision(self, repo, repo_id, revision, *_):
         siblings = [{"rfilename": path} for path in repo.commits[revision]]
         self.reply({"id": repo_id, "sha": revision, "private": repo.private, "siblings": siblings})
+
+    def on_refs(self, repo, *_):
+        tags = [{"name": tag, "ref": f"refs/tags/{tag}", "targetCommit": commit} for tag, commit in repo.tags.items()]
+        self.reply({"branches": [], "converts": [], "tags": tags})
 
     def on_settings(self, repo, _id, _revision, _name, body):
         request = json.loads(body)

@@ -311,3 +311,40 @@ def galaxea(root, takes, year=2026, labels=None):
         columns |= {key: np.resize(value, one.length) for key, value in (indices | (labels or {})).items()}
         edit_parquet(data_file(root, number), **{"observation.state": None, "action": None}, **columns)
     return root
+
+
+def described(root, **names):
+    """Names the dimensions of the `state` or the `action` of a LeRobot dataset."""
+
+    def change(info):
+        for role, given in names.items():
+            info["features"][{"state": "observation.state"}.get(role, role)] |= {"names": given, "shape": [len(given)]}
+
+    edit_json(root / "meta/info.json", change)
+    return root
+
+
+def with_values(root, *episodes, fps=30):
+    """A LeRobot dataset with one camera, from a (state, action) pair of arrays for each episode."""
+    takes = [take(len(state), 100 * number, cameras=1) for number, (state, _) in enumerate(episodes)]
+    lerobot_v2(root, takes, fps=fps)
+    for number, (state, action) in enumerate(episodes):
+        edit_parquet(data_file(root, number), **{"observation.state": state, "action": action})
+    return described(
+        root,
+        state=[f"state_{n}" for n in range(state.shape[1])],
+        action=[f"action_{n}" for n in range(action.shape[1])],
+    )
+
+
+def smooth(rows, width, seed=0):
+    """Curves like a robot's: a few slow waves about a pose."""
+    rng, time = np.random.default_rng(seed), np.arange(rows)[:, None, None]
+    waves = np.sin(time * rng.uniform(0.02, 0.25, (width, 3)) + rng.uniform(0, 7, (width, 3)))
+    return rng.uniform(-1, 1, width) + 0.2 * waves.sum(axis=2)
+
+
+def spoil_a_jpeg(path):
+    """In a classic RoboTwin file, so that only decoding shows it."""
+    with h5py.File(path, "r+") as file:
+        file["observation/left_camera/rgb"][3] = file["observation/left_camera/rgb"][3][:640]

@@ -85,6 +85,7 @@ def write_store(
     piece_frames=None,
     robot="test-robot",
     kinds=None,
+    fps=30,
 ):
     """One shard per episode, or per `piece_frames` of it. `kinds` maps a dimension's position to its kind."""
     truth = {f"fake/episode{number}": episode for number, episode in enumerate(episodes)}
@@ -109,7 +110,7 @@ def write_store(
         columns={teacher.name: Column(teacher=teacher, codec=codec) for teacher in teachers},
         sources=[Source(name="fake", format="synthetic", cameras={view: view for view in views})],
         episodes=[
-            Episode(name=name, source="fake", number=number, length=len(episode.state), fps=30, fingerprint=name)
+            Episode(name=name, source="fake", number=number, length=len(episode.state), fps=fps, fingerprint=name)
             for number, (name, episode) in enumerate(truth.items())
         ],
         shards=[Shard(number=number, pieces=[piece]) for number, piece in enumerate(pieces)],

@@ -166,8 +166,7 @@ def test_colour_jitter_changes_colours_and_moves_no_pixel(store, tmp_path):
     ("episode", "options", "message"),
     [
         ({}, {"robot": "galaxea"}, "the robot: test-robot against galaxea"),
-        ({"action_width": 16}, {}, "the robot's action"),
-        ({}, {"kinds": {6: "gripper"}}, "the robot's state"),
+        ({"action_width": 16}, {}, "the width of the robot's action"),
         ({"size": 56}, {}, "image size"),
         ({}, {"key_frames": (3, 6)}, "key frames"),
         ({}, {"teachers": (card("pi3x", "3d"), TEACHERS[1])}, "the 3d teacher: pi3 against pi3x"),

@@ -132,9 +132,9 @@ def test_a_newer_format_is_refused(mixed, copy, monkeypatch):
     folder = RunFolder(copy)
     record = folder.read()
     with monkeypatch.context() as patch:
-        patch.setattr(sealed, "FORMAT_VERSION", 2)
+        patch.setattr(sealed, "FORMAT_VERSION", 99)
         folder.write(record)
-    with pytest.raises(EvoSceneError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(EvoSceneError, match=r"format version 99.*Upgrade"):
         run(mixed, copy, STEPS, SETTINGS)
 
 

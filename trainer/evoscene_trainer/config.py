@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from evoscene_schemas.cache import DEFAULT_GIGABYTES
+from evoscene_schemas.mixing import Mix
 from evoscene_schemas.record import Record
 from evoscene_trainer.policy.architecture import TOKEN_PIXELS, ActionHead, Backbone
 from evoscene_trainer.policy.vectors import Layout
@@ -67,6 +68,8 @@ class Data(Section):
     weights: Annotated[tuple[PositiveFloat, ...], Commas] | None = None  # Each store's share; None goes by size.
     window: PositiveInt | None = None  # Shards in play. None is all of them, or as many as suit the cache.
     held_out: Fraction = 0.01
+    source_splits: bool = True  # Whether the episodes of a source's test or validation split are held out.
+    mix: Annotated[tuple[Mix, ...], Commas] = ()  # What the stores may differ in.
     colour_jitter: Fraction = 0.0
 
 

@@ -80,7 +80,7 @@ class Learner:
         config, passes, executed = self._config, self._loader.passes, self._spec.architecture.spacing
         taught, sampled = self._no_priors(), self._no_priors()
         sums, counts = np.zeros((2, len(TERMS)))
-        distance = np.zeros(len(self._spec.action.dimensions))
+        distance, compared = np.zeros((2, len(self._spec.action.dimensions)))
         with closing(self._loader.stream(islice(steps, config.validation.batches))) as batches, self._uncompiled():
             for number, (step, lanes, batch) in enumerate(batches):
                 part = number % passes
@@ -89,11 +89,13 @@ class Learner:
                     packed, sampled[part] = self.model.replay(batch, sampled[part])
                 packed = packed.unflatten(0, (config.batch.unroll, -1))[:, : len(lanes)].cpu().numpy()
                 actions = self._spec.unpack_actions(packed, step.state[:, lanes])
-                distance += np.abs(actions - step.actions[:, lanes])[:, :, :executed].sum(axis=(0, 1, 2))
+                misses = np.abs(actions - step.actions[:, lanes]) * step.has_loss[:, lanes]
+                distance += misses[:, :, :executed].sum(axis=(0, 1, 2))
+                compared += step.has_loss[:, :, :executed].sum(axis=(0, 1, 2)) if part == 0 else 0
                 sums += errors.sum(dim=1).cpu().numpy()
                 counts += step.counts if part == 0 else 0
         totals = self._ranks.sum(torch.tensor([*sums, *distance], device=self._ranks.device)).cpu().numpy()
-        return Validation(totals[: len(TERMS)], counts, totals[len(TERMS) :] / (counts[0] * executed))
+        return Validation(totals[: len(TERMS)], counts, totals[len(TERMS) :] / compared)
 
     @torch.no_grad()
     def foresee(self, steps: Iterator[Step]) -> Foresight | None:

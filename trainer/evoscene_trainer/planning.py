@@ -6,6 +6,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from evoscene_schemas.errors import EvoSceneError
+from evoscene_schemas.text import listing
 from evoscene_trainer.config import Config
 from evoscene_trainer.data.corpus import Corpus
 from evoscene_trainer.data.statistics import fit_vectors, pair_with_state
@@ -64,6 +65,7 @@ def plan_run(corpus: Corpus, config: Config, pretrained: Pretrained | None, toke
         state=state,
         action=action,
         relative_to=relative_to,
+        fps=corpus.fps,
     )
     pins = tuple(source.pin for source in corpus.sources)
     return RunRecord(
@@ -86,6 +88,12 @@ def describe(record: RunRecord, corpus: Corpus) -> list[str]:
         f"Action: {', '.join(spec.action.signals)} ({len(spec.action.dimensions)}).",
         f"Chunks: horizon {shape.horizon}, spacing {shape.spacing}, key frames {shape.key_frames}.",
     ]
+    if unknown := [dimension.name for dimension in spec.action.dimensions if dimension.kind == "unknown"]:
+        lines.append(f"Of unknown kind, so never relative and with no loss past an episode's end: {listing(unknown)}.")
+    if record.config.data.relative_actions:
+        pairs = zip(spec.action.dimensions, spec.relative_to, strict=True)
+        moves = [f"{d.name} - {spec.state.dimensions[origin].name}" for d, origin in pairs if origin is not None]
+        lines.append(f"Relative actions: {', '.join(moves)}.")
     for role, teacher in record.teachers.items():
         relation = "is" if teacher.role == role else "stands in for"
         lines.append(f"{teacher.name} {relation} the {role} teacher.")

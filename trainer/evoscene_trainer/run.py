@@ -31,6 +31,8 @@ class StorePin(Record):
     teachers: dict[Role, str]
     held_out: tuple[str, ...]
     window: int | None = None  # It decides the order, so it stays when the cache changes.
+    instruction: str | None = None  # The text column. In format 1, the config's or the store's first default.
+    dropped: tuple[str, ...] = ()  # Episodes that the store drops later stay in the run.
 
 
 class RunRecord(Record):

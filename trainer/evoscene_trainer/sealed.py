@@ -10,7 +10,7 @@ import xxhash
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.record import Record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Format 1 lacks the fields that have defaults.
 PARTIAL = ".partial"
 
 

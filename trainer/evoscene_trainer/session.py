@@ -96,14 +96,13 @@ def _begin(stores: Sequence[str], folder: RunFolder, config: Config, ranks: Rank
 def _resume(stores: Sequence[str], folder: RunFolder, saved: RunRecord, config: Config, ranks: Ranks) -> Session:
     saved.check_continues_as(config)
     record = saved.replace(config=config, saved=True)
-    corpus, tokenizer = Corpus(stores, config, record.stores), folder.read_tokenizer(record)
+    corpus, tokenizer = Corpus(stores, config, record), folder.read_tokenizer(record)
     manifest = checkpoint.open_checkpoint(folder, ranks)
     session = _assemble(folder, record, corpus, tokenizer, ranks, manifest.step, manifest.position)
     checkpoint.read_rows(folder, manifest, session.learner.state())
     ranks.say(f"Restored step {manifest.step} of {folder.path}.")
-    for source in corpus.sources:
-        if added := source.store.index.rows - len(source.state):
-            ranks.say(f"{source.store.folder} has gained {added:,} frames since this run began. They are not used.")
+    for note in corpus.notes:
+        ranks.say(note)
     return session
 
 

@@ -3,6 +3,7 @@
 import re
 import shutil
 import stat
+import sys
 import tarfile
 import uuid
 import zipfile
@@ -22,6 +23,7 @@ from evoscene_schemas.errors import EvoSceneError
 FREE_BYTES, MAX_GROWTH = 1 << 30, 100
 MAX_MEMBERS = 2_000_000
 _SUFFIX = re.compile(r"\.(zip|tar|tar\.gz|tgz)$", re.IGNORECASE)
+_EPISODE_FILES = (".hdf5", ".h5", ".parquet", ".json", ".jsonl")
 _BLOCK = 1 << 20
 
 
@@ -72,6 +74,24 @@ def unpack(archive: Place, target: Path, selection: Selection) -> Place | None:
     place = Place(target, archive.label.with_name(stem(archive.label.name)))
     inside = [path.name for path in target.iterdir()]
     return Place(target / inside[0], place.label) if inside == [place.label.name] else place
+
+
+def compare(archive: Path, folder: Path) -> tuple[list[str], list[str]]:
+    """The files with rows or texts that only the archive has, and those that only its unpacked folder has."""
+
+    def matters(path: PurePosixPath) -> bool:
+        is_hidden = any(part.startswith((".", "__MACOSX")) for part in path.parts)
+        return path.suffix.lower() in _EPISODE_FILES and not is_hidden
+
+    with reading(archive):
+        names = [_inside(archive, member.name) for member in _members(archive, limit=sys.maxsize)]
+    walked = (top / name for top, _, files in folder.walk(follow_symlinks=True) for name in files)
+    unpacked = set(filter(matters, (PurePosixPath(path.relative_to(folder)) for path in walked)))
+    packed = set(filter(matters, names))
+    # It was unpacked either into the folder or beside it.
+    below = {name.relative_to(folder.name) for name in packed if name.is_relative_to(folder.name)}
+    packed = below if len(below & unpacked) > len(packed & unpacked) else packed
+    return sorted(map(str, packed - unpacked)), sorted(map(str, unpacked - packed))
 
 
 def _extract(path: Path, folder: Path, selection: Selection) -> list[PurePosixPath]:

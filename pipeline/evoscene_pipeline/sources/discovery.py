@@ -3,7 +3,8 @@
 import glob
 import os
 import re
-from collections.abc import Container, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
@@ -12,10 +13,11 @@ import xxhash
 from tqdm import tqdm
 
 from evoscene_pipeline.sources import FORMATS, archives, hub
-from evoscene_pipeline.sources.recording import BadInput, Dataset, Entry, Place
+from evoscene_pipeline.sources.recording import BadInput, Dataset, Entry, Place, missing, reading
 from evoscene_pipeline.sources.selection import Selection
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_schemas.manifest import MANIFEST, WORKSPACE
+from evoscene_schemas.manifest import MANIFEST, WORKSPACE, Removed
+from evoscene_schemas.text import listing
 
 MAX_DEPTH = 8
 UNPACKS_AT_ONCE = 4
@@ -25,6 +27,7 @@ UNPACKS_AT_ONCE = 4
 class Found:
     datasets: list[Dataset] = field(default_factory=list)
     problems: dict[Place, str] = field(default_factory=dict)  # Datasets that cannot be opened at all.
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -33,31 +36,46 @@ class Finder:
     scratch: Path
     options: str = ""  # Whatever else decides what an archive yields.
     stored_archives: Container[str] = ()  # Fingerprints of those that need not be unpacked again.
+    removed: Removed | None = None  # What to do about episodes that were removed in one place and are in another.
 
     def find(self, sources: Sequence[str]) -> Found:
         found = Found()
         for source in sources:
             if url := hub.address(source):
                 fetched = hub.download(url, self.selection)
+                found.notes += fetched.notes
                 self._search(source, fetched.places, found, hub_id=fetched.hub_id, licence=_card_licence(fetched.root))
             else:
                 self._search(source, _local_places(source), found)
         # Overlapping sources, or links, can lead to one dataset twice; single files each add their episode to it.
-        merged: dict[Path, Dataset] = {}
+        parts = defaultdict(list)
         for dataset in found.datasets:
-            first = merged.setdefault(dataset.place.path.resolve(), dataset)
-            entries = _by_number([*first.entries, *dataset.entries])
-            chosen = [entries[number] for number in sorted(entries) if number in self.selection]
-            merged[dataset.place.path.resolve()] = replace(first, entries=chosen)
-        if merged and not any(dataset.entries for dataset in merged.values()):
+            parts[dataset.place.path.resolve()].append(dataset)
+            found.problems |= dataset.strays
+        merged = [self._merged(datasets) for datasets in parts.values()]
+        if merged and not any(dataset.entries for dataset in merged):
             numbers = [entry.number for dataset in found.datasets for entry in dataset.entries] or [0]
             raise EvoSceneError(
                 f"--episodes matches no episode. Those found are numbered from {min(numbers)} to {max(numbers)}."
             )
-        return Found([dataset for dataset in merged.values() if dataset.entries], found.problems)
+        return replace(found, datasets=[dataset for dataset in merged if dataset.entries])
+
+    def _merged(self, parts: Sequence[Dataset]) -> Dataset:
+        dataset, by_number = parts[0], _by_number(entry for part in parts for entry in part.entries)
+        entries = [by_number[number] for number in sorted(by_number) if number in self.selection]
+        if (unlisted := [f"episode{entry.number}" for entry in entries if entry.unlisted]) and self.removed != "keep":
+            fact = f"{listing(unlisted)} are in its files, but not in its list of episodes"
+            if self.removed is None:
+                raise EvoSceneError(
+                    f"{dataset.place.label} contradicts itself: {fact}. If they were struck on purpose, pass "
+                    "--removed-episodes drop. To build them, pass --removed-episodes keep."
+                )
+            entries = [entry for entry in entries if not entry.unlisted]
+            dataset = replace(dataset, notes=(*dataset.notes, f"{fact}, and are left out"))
+        return replace(dataset, entries=entries, is_whole=any(part.is_whole for part in parts))
 
     def _search(self, source: str, places: Sequence[Place], found: Found, **origin: str | None) -> None:
-        items = [item for place in places for item in _walk(place, MAX_DEPTH)]
+        items = [item for place in places for item in _walk(place, MAX_DEPTH, self.removed)]
         if not items:
             raise EvoSceneError(
                 f"Found no episodes in {source}. Give a LeRobot dataset (the folder with meta/info.json), RoboTwin "
@@ -85,7 +103,7 @@ class Finder:
                 top := archives.unpack(place, self.scratch / unpacked, self.selection)
             ):
                 return []
-            inside = _walk(top, MAX_DEPTH)
+            inside = _walk(top, MAX_DEPTH, self.removed)
             contents: list[tuple[Place, _Item]] = [
                 (where, _from_archive(what, place, key) if isinstance(what, Dataset) else what)
                 for where, what in inside
@@ -101,7 +119,7 @@ class Finder:
 _Item = Dataset | BadInput | Place  # A place here is an archive that is still packed.
 
 
-def _by_number(entries: Sequence[Entry]) -> dict[int, Entry]:
+def _by_number(entries: Iterable[Entry]) -> dict[int, Entry]:
     found: dict[int, Entry] = {}
     for entry in entries:
         first = found.setdefault(entry.number, entry)
@@ -118,7 +136,11 @@ def _from_archive(dataset: Dataset, archive: Place, key: str) -> Dataset:
 
 def _local_places(source: str) -> list[Place]:
     typed = Path(source).expanduser()
-    paths = [typed] if typed.exists() else sorted(map(Path, glob.glob(str(typed), recursive=True)), key=_natural)  # noqa: PTH207
+    paths = (
+        [typed]
+        if typed.exists(follow_symlinks=False)
+        else sorted(map(Path, glob.glob(str(typed), recursive=True)), key=_natural)  # noqa: PTH207
+    )
     if not paths:
         raise EvoSceneError(
             f"There is no file or folder {source}. Check the path; a Hub dataset is hf://datasets/OWNER/NAME."
@@ -128,31 +150,60 @@ def _local_places(source: str) -> list[Place]:
     return [Place(path, PurePosixPath(path)) for path in absolute]
 
 
-def _walk(place: Place, depth: int) -> Iterator[tuple[Place, _Item]]:
+def _walk(place: Place, depth: int, removed: Removed | None) -> Iterator[tuple[Place, _Item]]:
+    if place.path.is_symlink() and not place.path.exists():
+        yield place, BadInput(missing(place.path))
+        return
     if archives.is_archive(place.path):
         yield place, place
         return
     try:
-        if dataset := next(filter(None, (find(place) for find in FORMATS)), None):
-            yield place, dataset
-            return
+        dataset = next(filter(None, (find(place) for find in FORMATS)), None)
     except BadInput as problem:
         yield place, problem
         return
+    if dataset:
+        yield place, dataset
     is_store = (place.path / WORKSPACE).exists() or (
         (place.path / MANIFEST).exists() and (place.path / "frames").is_dir()
     )
-    if depth and place.path.is_dir() and not is_store:
+    # Loose episode files can have further datasets in the folders beside them.
+    is_loose = not dataset or any(entry.file and entry.file.parent == place.path for entry in dataset.entries[:1])
+    if depth and place.path.is_dir() and not is_store and is_loose:
+        yield from _walk_children(place, depth, removed)
+
+
+def _walk_children(place: Place, depth: int, removed: Removed | None) -> Iterator[tuple[Place, _Item]]:
+    with reading(place.path):
         children = [path for path in place.path.iterdir() if not path.name.startswith((".", "__MACOSX"))]
-        found = {
-            path: list(_walk(place / path.name, depth - 1))
-            for path in sorted(children, key=_natural)
-            if path.is_dir() or archives.is_archive(path)
-        }
-        for path, items in found.items():
-            # An archive that lies beside its own unpacked folder would add every episode twice.
-            if not (archives.is_archive(path) and found.get(path.with_name(archives.stem(path.name)))):
-                yield from items
+    worth_a_look = [path for path in children if not path.is_file() or archives.is_archive(path)]
+    found = {path: list(_walk(place / path.name, depth - 1, removed)) for path in sorted(worth_a_look, key=_natural)}
+    for archive in filter(archives.is_archive, worth_a_look):
+        folder = archive.with_name(archives.stem(archive.name))
+        if found.get(folder) and archive.exists():  # Together, the two would add every episode twice.
+            try:
+                found[folder if _prefers_archive(archive, folder, removed) else archive] = []
+            except BadInput as problem:
+                found[archive] = [(place / archive.name, problem)]
+    for items in found.values():
+        yield from items
+
+
+def _prefers_archive(archive: Path, folder: Path, removed: Removed | None) -> bool:
+    if removed == "drop":
+        return False
+    only_packed, only_unpacked = archives.compare(archive, folder)
+    if only_packed and only_unpacked:
+        raise EvoSceneError(
+            f"{archive} and {folder} each have files that the other lacks. Finish unpacking it, or pass "
+            "--removed-episodes drop to build the folder alone."
+        )
+    if only_packed and removed is None:
+        raise EvoSceneError(
+            f"{archive} has files that {folder} beside it lacks: {listing(only_packed)}. If unpacking did not finish, "
+            "pass --removed-episodes keep to build the archive. If you removed them, pass --removed-episodes drop."
+        )
+    return bool(only_packed)
 
 
 def _natural(path: Path) -> list[int | str]:

@@ -39,10 +39,23 @@ class Hdf5Images(_Array):
     def __init__(self, path: Path, array: h5py.Dataset, rows: int, written_by_robotwin: bool) -> None:
         super().__init__(path, array, rows)
         self.written_by_robotwin = written_by_robotwin
+        self.dtype, self.is_encoded = array.dtype, array.ndim < 3
+
+    def check(self) -> None:
+        super().check()
+        if not self.is_encoded:
+            stills.check_array(self.path, self.dtype, self.shape[1:])
 
     def read(self, rows: range) -> Iterator[np.ndarray]:
-        for row, value in self._values(rows):
-            yield stills.from_array(self.path, value) if value.ndim > 1 else self._decoded(value.tobytes(), row)
+        if self.is_encoded:
+            return (
+                self._decoded(value if isinstance(value, bytes) else value.tobytes(), row)
+                for row, value in self._values(rows)
+            )
+        return stills.from_arrays(self.path, (value for _, value in self._values(rows)), self.rows, self._value)
+
+    def _value(self, row: int) -> np.ndarray:
+        return dict(self._values(range(row, row + 1)))[row]
 
     def _decoded(self, encoded: bytes, row: int) -> np.ndarray:
         image = stills.open_image(self.path, encoded, row)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
@@ -13,13 +13,14 @@ from evoscene_pipeline.parallel import map_ahead
 from evoscene_pipeline.sources import rlds
 from evoscene_pipeline.sources.lerobot.layout import shared_files
 from evoscene_pipeline.sources.lerobot.meta import read_meta
-from evoscene_pipeline.sources.recording import Place
+from evoscene_pipeline.sources.recording import Place, reading
 from evoscene_pipeline.sources.selection import Selection
+from evoscene_pipeline.sources.text import read_json
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.hub import HubPath
 
 DOWNLOADS_AT_ONCE = 8
-_CARD = PurePosixPath("README.md")
+_CARD, _INFO = PurePosixPath("README.md"), PurePosixPath("meta/info.json")
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Download:
     places: list[Place]
     root: Path
     hub_id: str
+    notes: tuple[str, ...] = ()
 
 
 def address(source: str) -> str | None:
@@ -37,10 +39,26 @@ def address(source: str) -> str | None:
     return source if source.startswith("hf://") else None
 
 
+def is_offline() -> bool:
+    from huggingface_hub import constants  # Slow to import, and local work never needs it.
+
+    return constants.HF_HUB_OFFLINE
+
+
 def download(url: str, selection: Selection) -> Download:
     """Fetches into the Hub's own cache, at one revision, only the files of the episodes that were asked for."""
-    where = HubPath.parse(url).pinned()
-    listed, pattern = list(map(PurePosixPath, where.files())), PurePosixPath(where.path).parts
+    asked = HubPath.parse(url)
+    if is_offline():
+        return _from_cache(asked)
+    where, notes = asked.pinned(), tuple[str, ...]()
+    listed = list(map(PurePosixPath, where.files()))
+    if not asked.revision and _INFO in listed and (tagged := _lerobots_revision(where)):
+        notes = (
+            f"{where.repo} is read at its tag {tagged.revision}, as LeRobot reads it. Add @main for its newest files",
+        )
+        where = tagged.pinned()
+        listed = list(map(PurePosixPath, where.files()))
+    pattern = PurePosixPath(where.path).parts
     matched = [path for path in listed if _matches(path.parts, pattern)]
     files = [path for path in matched if selection.may_need(path) and not rlds.is_part(path)]
     if any(map(rlds.is_part, matched)) and all(path.suffix in ("", ".md") for path in files):
@@ -59,7 +77,33 @@ def download(url: str, selection: Selection) -> Download:
         _fetch(where, shared & set(map(PurePosixPath, needed)))
 
     tops = sorted({"/".join(path.parts[: len(pattern)]) for path in files})
-    return Download([root / top for top in tops], root.path, where.repo)
+    return Download([root / top for top in tops], root.path, where.repo, notes)
+
+
+def _lerobots_revision(head: HubPath) -> HubPath | None:
+    """The tag that is named after the dataset's format, if it is not the head."""
+    with reading(path := head.download(str(_INFO))):
+        version = str(read_json(path).get("codebase_version"))
+    return None if head.tags().get(version, head.revision) == head.revision else replace(head, revision=version)
+
+
+def _from_cache(asked: HubPath) -> Download:
+    """Whatever was downloaded before. We download by commit, which leaves the cache no record of the branch."""
+    from huggingface_hub import constants
+
+    folder = Path(constants.HF_HUB_CACHE, f"datasets--{asked.repo.replace('/', '--')}")
+    commits = sorted(path.name for path in folder.glob("snapshots/*"))
+    reference = folder / "refs" / (asked.revision or "main")
+    commit = reference.read_text().strip() if reference.is_file() else asked.revision
+    if asked.revision is None and len(commits) == 1:
+        commit = commits[0]
+    root = Place(folder / "snapshots" / str(commit), PurePosixPath(asked.repo))
+    tops = sorted(root.path.glob(asked.path)) if asked.path else [root.path]
+    if commit not in commits or not tops:
+        held = f"Add @COMMIT for one that it has: {', '.join(commits)}. Or download" if commits else "Download"
+        raise EvoSceneError(f"HF_HUB_OFFLINE is set, and the cache lacks {asked}. {held} it once without that setting.")
+    note = f"{asked.repo} is read offline, so only the files that were downloaded before are found"
+    return Download([root / str(top.relative_to(root.path)) for top in tops], root.path, asked.repo, (note,))
 
 
 def _matches(parts: tuple[str, ...], pattern: tuple[str, ...]) -> bool:

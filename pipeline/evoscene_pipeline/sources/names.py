@@ -1,10 +1,14 @@
-"""The usual names of cameras."""
+"""The usual names of cameras and columns."""
 
 import re
 
 from evoscene_schemas.record import MAX_NAME_BYTES
 
 VIEWS = ("head", "left_wrist", "right_wrist")
+USUAL_SIGNALS = {
+    "state": ("observation.state", "state", "observation.qpos", "qpos"),
+    "action": ("action", "actions"),
+}
 
 _FILLER = {"observation", "observations", "image", "images", "cam", "camera", "rgb", "color", "depth", "depths", "0"}
 _USUAL = {

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path, PurePosixPath
@@ -18,6 +18,11 @@ from evoscene_schemas.rows import Rows
 MAX_PIXELS = 8192 * 4096
 MAX_FRAMES = 500_000
 MAX_SIGNAL_WIDTH = 1024  # A wider column is a point cloud or a picture, and stays out of the index.
+DECLARED = "declared by "  # Starts the evidence for a kind that the dataset or its format states.
+_POINTERS = {
+    b"version https://git-lfs": "a Git LFS pointer, and not the file itself. Run `git lfs pull` in the dataset",
+    b"/annex/objects/": "a git-annex pointer, and not the file itself. Run `git annex get` in the dataset",
+}
 
 
 class BadInput(EvoSceneError):
@@ -30,8 +35,11 @@ class Track(Protocol):
     @property
     def files(self) -> Sequence[Path]: ...
 
-    def check(self) -> None:
-        """Raises `BadInput` unless there is a frame for each row, as far as can be told without decoding."""
+    def check(self) -> str | None:
+        """Raises `BadInput` unless there is a frame for each row, as far as can be told without decoding.
+
+        If the frames are not simply taken as they are stored, it says what is done to them.
+        """
 
     def read(self, rows: range) -> Iterator[np.ndarray]:
         """True RGB as uint8 [height, width, 3], or depth in metres [height, width] with 0 for a hole."""
@@ -39,7 +47,7 @@ class Track(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Recording:
-    """One episode, with its rows in memory and its pixels still on disk."""
+    """One episode, with its rows in memory and its pixels still on disk. It reports, and leaves choosing to others."""
 
     file: Path  # Of its rows, for messages.
     rows: Rows  # Its text column "task" is the default instruction.
@@ -51,6 +59,10 @@ class Recording:
     robot: str | None = None
     fps: float | None = None
     notes: tuple[str, ...] = ()
+    faults: dict[str, str] = field(default_factory=dict)  # Columns that cannot be signals, with the cause.
+    # Why the default "state", "action" or "instruction", or a camera by its key, must not be taken unasked.
+    doubts: dict[str, str] = field(default_factory=dict)
+    spare_cameras: frozenset[str] = frozenset()  # Views only if the user chooses them.
 
 
 @dataclass(frozen=True)
@@ -60,6 +72,8 @@ class Entry:
     number: int
     open: Callable[[], Recording]
     file: Path | None = None  # Where its number is only a file's name, and two files could share it.
+    held_out: bool = False  # The dataset puts it in a test or validation split.
+    unlisted: bool = False  # The dataset has a list of its episodes, and this one is not on it.
 
 
 @dataclass(frozen=True)
@@ -84,6 +98,8 @@ class Dataset:
     entries: Sequence[Entry]
     name_parts: int = 1  # How many of the label's last parts name it.
     notes: tuple[str, ...] = ()
+    is_whole: bool = True  # False if it was given as single files, and so may have other episodes.
+    strays: dict[Place, str] = field(default_factory=dict)  # Files in it that may be episodes, and why they are not.
     hub_id: str | None = None
     licence: str | None = None
     archive: str | None = None  # The fingerprint of the archive that it came out of.
@@ -97,9 +113,31 @@ def reading(path: Path) -> Iterator[None]:
     except (EvoSceneError, MemoryError):
         raise
     except FileNotFoundError:
-        raise BadInput(f"{path} is missing") from None
+        raise BadInput(missing(path)) from None
+    except PermissionError:
+        raise BadInput(f"{path} may not be read by this user. Change its permissions") from None
+    except KeyError as error:
+        raise unreadable(path, f"{path} lacks a field that its format requires: {error.args[0]}") from error
     except Exception as error:
-        raise BadInput(f"{path} is damaged or not laid out as expected ({type(error).__name__}: {error})") from error
+        raise unreadable(path, f"{path} is damaged or not laid out as expected ({error})") from error
+
+
+def missing(path: Path) -> str:
+    for link in (path, *path.parents):
+        if link.is_symlink() and not link.exists():
+            return f"{link} is a broken link to {link.readlink()}. Mount or restore that, or remove the link"
+    return f"{path} is missing"
+
+
+def unreadable(path: Path, cause: str) -> BadInput:
+    """With the given cause, unless the file was never downloaded."""
+    with suppress(OSError), path.open("rb") as file:
+        start = file.read(64)
+        if pointer := next((text for mark, text in _POINTERS.items() if start.startswith(mark)), None):
+            return BadInput(f"{path} is {pointer}")
+        if not start:
+            return BadInput(f"{path} is empty. Copy or download it again")
+    return BadInput(cause)
 
 
 def check_length(path: Path, frames: int) -> None:
@@ -116,8 +154,13 @@ def check_size(path: Path, height: int, width: int) -> None:
 
 def episode_number(name: str) -> int | None:
     """Of a file or folder named in any of the usual ways: episode7, episode_7, episode_000007.mp4."""
-    match = re.fullmatch(r"episode[_-]?(\d+)(\.\w+)?", name)
+    match = re.fullmatch(r"episode[_-]?(\d+)(\.\w+)?", name, re.IGNORECASE)
     return int(match[1]) if match else None
+
+
+def is_blank(text: str) -> bool:
+    """Also true of separators with nothing between them."""
+    return not any(map(str.isalnum, text))
 
 
 def task_from_name(name: str) -> str:
@@ -126,18 +169,16 @@ def task_from_name(name: str) -> str:
 
 
 @cache
-def dimensions(key: str, names: tuple[str, ...]) -> tuple[Dimension, ...]:
-    """Tells grippers and velocities by name. Cached, so that thousands of episodes share one description."""
-    return tuple(Dimension(name=name, kind=_kind(name) or _kind(key) or "position") for name in names)
+def dimensions(
+    key: str, names: tuple[str, ...], kinds: tuple[Kind, ...] = (), declared_by: str = ""
+) -> tuple[Dimension, ...]:
+    """Give `kinds` only where the dataset or its format states them. Cached, so that all episodes share the result."""
+    unknown: tuple[Kind, ...] = ("unknown",) * len(names)
+    return tuple(
+        Dimension(name=name, kind=kind, evidence="" if kind == "unknown" else DECLARED + declared_by)
+        for name, kind in zip(names, kinds or unknown, strict=True)
+    )
 
 
 def numbered(key: str, width: int) -> tuple[str, ...]:
     return (key,) if width == 1 else tuple(f"{key}[{position}]" for position in range(width))
-
-
-def _kind(name: str) -> Kind | None:
-    """A velocity is any value for which zero means staying put."""
-    words = " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()
-    if re.search(r"\b(q?vel|velocit\w+|twist|speeds?|deltas?|[vw][xyz]|(linear|angular) [xyz])\b", words):
-        return "velocity"
-    return "gripper" if "gripper" in words else None

@@ -4,8 +4,10 @@ import json
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path, PurePosixPath
 
 import h5py
@@ -23,6 +25,7 @@ from evoscene_pipeline.sources.recording import (
     check_length,
     dimensions,
     episode_number,
+    is_blank,
     numbered,
     reading,
     task_from_name,
@@ -34,41 +37,64 @@ from evoscene_schemas.rows import PHRASING_SEPARATOR, Rows
 FORMAT = "RoboTwin HDF5"
 ROWS_PER_SECOND = 250 / 15  # Every 15th physics step. The 15, 30 and 50 found in its files are only labels.
 STATE, ACTION = "observation.state", "action"  # As its LeRobot export names them, so that all its formats mix.
-_ROBOTS = re.compile(r"(aloha[-_]agilex|arx[-_]x5|franka|piper|ur5)(?:_(?:clean|randomized)_\d+)?")
+BASE_ACTION = "base_action"  # Mobile ALOHA's linear and angular velocity.
+ALOHA_JOINTS = 6
+LONGEST_TEXT = 1 << 16  # Bytes in one value. More is an encoded image or a scene's description.
+_ROBOTS = re.compile(
+    r"(aloha[-_]agilex|arx[-_]x5|franka|piper|ur5)(?:[-_](?:panda|wsg))?(?:_(?:clean|randomized)_\d+)?", re.IGNORECASE
+)
 _SUFFIXES = (".hdf5", ".h5")
+_TASK_KEYS = ("instructions", "instruction", "language_instruction", "language_raw")
 
 
 def find(place: Place) -> Dataset | None:
+    is_whole, strays = place.path.is_dir() and episode_number(place.path.name) is None, {}
     if place.path.is_file():
-        if place.path.suffix not in _SUFFIXES:
+        if place.path.suffix.lower() not in _SUFFIXES:
             return None
         if episode_number(place.path.name) is None:  # With no number, it is a dataset of its own.
             entry = Entry(0, partial(_open, place.path, place.label.parent))
             return Dataset(place=place, format=FORMAT, entries=[entry], name_parts=2)
         files, place = [place.path], Place(place.path.parent, place.label.parent)
     else:
-        own_folders = (path for path in place.path.glob("episode*") if episode_number(path.name) is not None)
-        found = (path for folder in (place.path, place.path / "data", *own_folders) for path in folder.glob("episode*"))
-        files = [path for path in found if path.suffix in _SUFFIXES and episode_number(path.name) is not None]
+        own_folders = [path for path in place.path.glob("*/") if episode_number(path.name) is not None]
+        found = (path for folder in (place.path, place.path / "data", *own_folders) for path in folder.glob("[!.]*"))
+        hdf5 = [path for path in found if path.suffix.lower() in _SUFFIXES]
+        files = [path for path in hdf5 if episode_number(path.name) is not None]
+        for path in sorted(set(hdf5) - set(files)):
+            if re.search(r"\d|episode", path.stem, re.IGNORECASE):
+                strays[place / str(path.relative_to(place.path))] = (
+                    f"{path} lies among episodes, but is not named like one. Rename it to episodeN{path.suffix}, with "
+                    "a free N, or move it away"
+                )
     if not files:
         return None
     if place.path.name == "data" or episode_number(place.path.name) is not None:
         place = Place(place.path.parent, place.label.parent)  # The same name, wherever in the tree the user points.
     entries = [Entry(episode_number(path.name) or 0, partial(_open, path, place.label), path) for path in files]
-    return Dataset(place=place, format=FORMAT, entries=entries, name_parts=2)
+    return Dataset(place=place, format=FORMAT, entries=entries, name_parts=2, is_whole=is_whole, strays=strays)
 
 
-def joint_signals(state: np.ndarray, action: np.ndarray, arms: Sequence[int] | None) -> tuple[dict, Signals]:
-    """The state and action signals of two arms, each followed by its gripper. Unless known, the arms are alike."""
-    if arms is None and state.shape[1] % 2 == 0:
-        arms = [state.shape[1] // 2 - 1] * 2
+def equal_arms(joints: np.ndarray) -> list[int] | None:
+    """For a file that is known to hold two arms with a gripper each, and does not say how long they are."""
+    return None if joints.shape[1] % 2 else [joints.shape[1] // 2 - 1] * 2
+
+
+def describe_signals(signals: dict[str, np.ndarray], arms: Sequence[int] | None, by_robotwin: bool) -> Signals:
+    """`arms` has the joints of the left and of the right arm, each of which is followed by its gripper."""
     sides = zip(("left", "right"), arms or (), strict=False)
-    names = tuple(name for side, joints in sides for name in (*numbered(f"{side}_arm", joints), f"{side}_gripper"))
-    signals = {STATE: state, ACTION: action}
-    return signals, {
-        key: dimensions(key, names if len(names) == values.shape[1] else numbered(key, values.shape[1]))
-        for key, values in signals.items()
-    }
+    limbs = tuple(name for side, joints in sides for name in (*numbered(f"{side}_arm", joints), f"{side}_gripper"))
+    described = {}
+    for key, values in signals.items():
+        width = values.shape[1]
+        names = limbs if key in (STATE, ACTION) and len(limbs) == width else numbered(key, width)
+        if by_robotwin:  # It records only targets and poses.
+            described[key] = dimensions(key, names, ("position",) * width, "RoboTwin's format")
+        elif key == BASE_ACTION:
+            described[key] = dimensions(key, names, ("velocity",) * width, "Mobile ALOHA's format")
+        else:
+            described[key] = dimensions(key, names)
+    return described
 
 
 def task_of(label: PurePosixPath) -> str:
@@ -102,8 +128,8 @@ def _open(path: Path, label: PurePosixPath) -> Recording:
             raise BadInput(f"{path} is in none of RoboTwin's layouts: its groups are {', '.join(file) or 'none'}")
         length = len(layout.action)
         check_length(path, length)
-        signals, described = joint_signals(layout.state, layout.action, layout.arms)
-        for key, values in _numeric(file, layout.stored_rows).items():
+        signals, (numbers, other_texts) = {STATE: layout.state, ACTION: layout.action}, _columns(file, layout)
+        for key, values in numbers.items():
             signals.setdefault(key, values[:length])
             if layout.stored_rows > length and not key.startswith("observation/"):
                 signals[f"next/{key}"] = values[1:]  # So that any of them can be chosen as the action.
@@ -114,21 +140,24 @@ def _open(path: Path, label: PurePosixPath) -> Recording:
             if depth and depth in file:
                 depths[camera] = Hdf5Depth(path, file[depth], layout.stored_rows)
 
-    wordings = {key: dict.fromkeys(filter(str.strip, texts)) for key, texts in layout.instructions.items()}
+    wordings = {key: dict.fromkeys(filterfalse(is_blank, texts)) for key, texts in layout.instructions.items()}
     texts = {key: PHRASING_SEPARATOR.join(found) for key, found in wordings.items() if found}
-    robot = _ROBOTS.fullmatch(label.name)
+    columns = {key: [text] * length for key, text in ({"task": task_of(label)} | texts).items()}
+    # A text that changes from row to row is no list of wordings.
+    by_row = [found for key, found in other_texts.items() if key in _TASK_KEYS and 1 < len(set(found)) < length]
+    robot, is_mobile = _ROBOTS.fullmatch(label.name), BASE_ACTION in signals
     return Recording(
         file=path,
         rows=Rows(
             signals,
-            {key: [text] * length for key, text in ({"task": task_of(label)} | texts).items()},
+            other_texts | columns | ({"task": by_row[0]} if by_row else {}),
             np.ones(length, bool),
         ),
-        dimensions={key: dimensions(key, numbered(key, values.shape[1])) for key, values in signals.items()}
-        | described,
+        dimensions=describe_signals(signals, layout.arms, layout.written_by_robotwin),
         cameras=cameras,
         depths=depths,
-        robot=robot[1].replace("_", "-") if robot else None,
+        action=(ACTION, BASE_ACTION) if is_mobile else (),
+        robot=robot[1].lower().replace("_", "-") if robot else None,
         fps=ROWS_PER_SECOND if layout.written_by_robotwin else None,
         notes=() if "task" in texts else (f"no instruction, so the folder's name is used: {task_of(label)!r}",),
     )
@@ -141,7 +170,7 @@ def _classic(path: Path, file: h5py.File) -> _Layout:
     parts = [_matrix(path, group[key]) for key in keys] if all(key in group for key in keys) else None
     joints = _matrix(path, group["vector"]) if "vector" in group or not parts else np.concatenate(parts, axis=1)
     seen = _instructions(path.parent.parent / "instructions" / f"{path.stem}.json", task="seen", unseen_task="unseen")
-    arms = [parts[0].shape[1], parts[2].shape[1]] if parts else None
+    arms = [parts[0].shape[1], parts[2].shape[1]] if parts else equal_arms(joints)
     return _Layout(joints[:-1], joints[1:], arms, _cameras(file, "observation", "rgb", "depth"), len(joints), seen)
 
 
@@ -149,17 +178,13 @@ def _from_2026(path: Path, file: h5py.File) -> _Layout:
     """Its actions are already shifted."""
     keys = [f"{side}_{part}_joint_states" for side in ("left", "right") for part in ("arm", "ee")]
     state, action = ([_matrix(path, file[group][key]) for key in keys] for group in ("state", "action"))
-    if "instructions" in file:
-        texts = json.loads(file["instructions"][()])
-    else:
-        texts = [file["instruction"][()].decode()] if "instruction" in file else []
     return _Layout(
         np.concatenate(state, axis=1),
         np.concatenate(action, axis=1),
         [state[0].shape[1], state[2].shape[1]],
         _cameras(file, "vision", "colors", "depths"),
         len(action[0]),
-        {"task": _strings(path, texts)},
+        _own_instructions(path, file),
     )
 
 
@@ -167,10 +192,13 @@ def _aloha_style(path: Path, file: h5py.File) -> _Layout:
     group, action = file["observations"], _matrix(path, file["action"])
     by_robotwin = "left_arm_dim" in group
     arms = [int(np.ravel(group[f"{side}_arm_dim"])[0]) for side in ("left", "right")] if by_robotwin else None
+    has_both_wrists = {"cam_left_wrist", "cam_right_wrist"} <= group["images"].keys()
+    if not by_robotwin and has_both_wrists and equal_arms(action) == [ALOHA_JOINTS] * 2:
+        arms = equal_arms(action)
     cameras: dict[str, tuple[str, str | None]] = {
         name: (f"observations/images/{name}", None) for name in group["images"]
     }
-    texts = _instructions(path.with_name("instructions.json"), task="instructions")
+    texts = _instructions(path.with_name("instructions.json"), task="instructions") or _own_instructions(path, file)
     return _Layout(_matrix(path, group["qpos"]), action, arms, cameras, len(action), texts, by_robotwin)
 
 
@@ -187,6 +215,20 @@ def _instructions(path: Path, **keys: str) -> dict[str, list[str]]:
         return {name: _strings(path, lists.get(key, [])) for name, key in keys.items()}
 
 
+def _own_instructions(path: Path, file: h5py.File) -> dict[str, list[str]]:
+    """Under any of its keys, the text may be plain, a JSON list or an array."""
+    for key in _TASK_KEYS:
+        value = file[key][()] if key in file else file.attrs.get(key)
+        if value is not None:
+            texts = [text.decode() if isinstance(text, bytes) else text for text in np.ravel(value).tolist()]
+            with suppress(ValueError, TypeError):
+                (only,) = texts
+                if isinstance(parsed := json.loads(only), list | str):
+                    return {"task": _strings(path, parsed)}
+            return {"task": _strings(path, texts)}
+    return {}
+
+
 def _strings(path: Path, texts: object) -> list[str]:
     texts = [texts] if isinstance(texts, str) else texts
     if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
@@ -201,14 +243,20 @@ def _matrix(path: Path, array: h5py.Dataset) -> np.ndarray:
     return array[()].reshape(len(array), -1)
 
 
-def _numeric(file: h5py.File, rows: int) -> dict[str, np.ndarray]:
-    """Every array with a few numbers for each row: poses, camera matrices, single arms."""
-    found = {}
+def _columns(file: h5py.File, layout: _Layout) -> tuple[dict[str, np.ndarray], dict[str, Sequence[str]]]:
+    """Every array with a few numbers for each row, such as poses and camera matrices, and every text for each row."""
+    rows, pictures = layout.stored_rows, {key for keys in layout.cameras.values() for key in keys}
+    numbers, texts = {}, dict[str, Sequence[str]]()
 
     def take(key: str, item: h5py.HLObject) -> None:
-        is_numbers = isinstance(item, h5py.Dataset) and item.shape[:1] == (rows,) and item.dtype.kind in "fi"
-        if is_numbers and 0 < math.prod(item.shape[1:]) <= MAX_SIGNAL_WIDTH and "depth" not in key:
-            found[key] = item[()].reshape(rows, -1)
+        if key in pictures or not isinstance(item, h5py.Dataset) or item.shape[:1] != (rows,):
+            return
+        if item.dtype.kind in "fi" and 0 < math.prod(item.shape[1:]) <= MAX_SIGNAL_WIDTH:
+            numbers[key] = item[()].reshape(rows, -1)
+        elif item.ndim == 1 and h5py.check_string_dtype(item.dtype) and item.dtype.itemsize <= LONGEST_TEXT:
+            with suppress(UnicodeDecodeError):  # Then it holds encoded images, and the first shows that.
+                item[0].decode()
+                texts[key] = [text.decode() for text in item[: len(layout.action)]]
 
     file.visititems(take)
-    return found
+    return numbers, texts

@@ -1,4 +1,4 @@
-"""The zarr stores that RoboTwin makes for diffusion policy: all episodes end to end, in true RGB, with no text."""
+"""Diffusion Policy's zarr stores, as RoboTwin makes them too: all episodes end to end, in true RGB, with no text."""
 
 import math
 from collections.abc import Iterator
@@ -20,12 +20,10 @@ from evoscene_pipeline.sources.recording import (
     Recording,
     Track,
     check_length,
-    check_size,
-    dimensions,
-    numbered,
+    missing,
     reading,
 )
-from evoscene_pipeline.sources.robotwin import ROWS_PER_SECOND, joint_signals, task_of
+from evoscene_pipeline.sources.robotwin import ACTION, ROWS_PER_SECOND, STATE, describe_signals, equal_arms, task_of
 from evoscene_schemas.rows import Rows
 
 
@@ -36,6 +34,12 @@ def find(place: Place) -> Dataset | None:
         raise BadInput(f"{place.path} has no data group, only metadata. Copy or download the whole store")
     with reading(place.path):
         ends = [0, *map(int, _group(place.path, "meta")["episode_ends"][:])]
+    if any(stop < start for start, stop in pairwise(ends)):
+        raise BadInput(f"{place.path}/meta/episode_ends does not rise, so episodes would share rows. Count them again")
+    with reading(place.path):
+        rows = min((array.shape[0] for _, array in _group(place.path, "data").arrays()), default=0)
+    if rows > ends[-1]:
+        raise BadInput(f"{place.path} has {rows} rows, but meta/episode_ends stops at {ends[-1]}. Count them again")
     task = task_of(place.label)
     entries = [Entry(n, partial(_open, place.path, range(*span), task)) for n, span in enumerate(pairwise(ends))]
     note = f"it holds no instruction, so its name is used: {task!r}"
@@ -56,13 +60,15 @@ def _open(root: Path, rows: range, task: str) -> Recording:
         if not cameras:
             raise BadInput(f"{root} holds no images, only {', '.join(arrays)}. Build from the HDF5 files instead")
         others = {key: arrays[key].matrix() for key in sorted(arrays) if arrays[key].is_signal}
-        signals, described = joint_signals(others.pop("state"), others.pop("action"), arms=None)
+    # As RoboTwin's other layouts name them.
+    signals = {{"state": STATE}.get(key, key): values for key, values in others.items()}
+    by_robotwin = "head_camera" in cameras and {STATE, ACTION} <= signals.keys()
     return Recording(
         file=root,
-        rows=Rows(others | signals, {"task": [task] * len(rows)}, np.ones(len(rows), bool)),
-        dimensions={key: dimensions(key, numbered(key, values.shape[1])) for key, values in others.items()} | described,
+        rows=Rows(signals, {"task": [task] * len(rows)}, np.ones(len(rows), bool)),
+        dimensions=describe_signals(signals, equal_arms(signals[STATE]) if by_robotwin else None, by_robotwin),
         cameras=cameras,
-        fps=ROWS_PER_SECOND,
+        fps=ROWS_PER_SECOND if by_robotwin else None,
     )
 
 
@@ -90,18 +96,20 @@ class _Slice:
         if self.array.shape[0] < self.rows.stop:
             raise BadInput(f"{self.path} has {self.array.shape[0]} rows, but the episode ends at {self.rows.stop}")
         if self.array.ndim == 4:
-            check_size(self.path, *sorted(self.array.shape[1:])[-2:])
+            stills.check_array(self.path, self.array.dtype, self.array.shape[1:])
         for file in self.files:
             if not file.exists():  # Zarr would read it as zeros.
-                raise BadInput(f"{file} is missing")
+                raise BadInput(missing(file))
 
     def matrix(self) -> np.ndarray:
         self.check()
         return self.array[self.rows.start : self.rows.stop].reshape(len(self.rows), -1)
 
     def read(self, rows: range) -> Iterator[np.ndarray]:
+        return stills.from_arrays(self.path, self._values(rows), len(self.rows), lambda row: self.array[self.rows[row]])
+
+    def _values(self, rows: range) -> Iterator[np.ndarray]:
         start, stop, chunk = self.rows.start + rows.start, self.rows.start + rows.stop, self.array.chunks[0]
         with reading(self.path):
             for first in range(start - start % chunk, stop, chunk):  # Each chunk is decompressed once.
-                for pixels in self.array[max(first, start) : min(first + chunk, stop)]:
-                    yield stills.from_array(self.path, pixels)
+                yield from self.array[max(first, start) : min(first + chunk, stop)]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from evoscene_pipeline.sources.recording import BadInput, reading
+from evoscene_pipeline.sources.recording import BadInput, reading, unreadable
 
 
 def read_json(path: Path) -> Any:
@@ -40,4 +40,5 @@ def _parse(path: Path, text: str, first_line: int) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
-        raise BadInput(f"{path}, line {line}: this is not valid JSON ({error.msg}, column {error.colno})") from None
+        cause = f"{path}, line {line}: this is not valid JSON ({error.msg}, column {error.colno})"
+        raise unreadable(path, cause) from None

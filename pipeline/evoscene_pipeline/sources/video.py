@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import av
 import numpy as np
@@ -18,10 +19,31 @@ _CONTAINERS = {"format_whitelist": "mov,mp4,matroska,webm,avi", "protocol_whitel
 SEEK_MARGINS = (0, 32)
 
 
+class Turn(NamedTuple):
+    """How a stored frame is set upright, as players do."""
+
+    transposed: bool = False
+    across: int = 1  # -1 reverses the columns ...
+    down: int = 1  # ... or the rows, after any transposing.
+
+    @classmethod
+    def of(cls, display_matrix: bytes | None) -> "Turn":
+        if not display_matrix:
+            return cls()
+        (a, b, _), (c, d, _), _ = np.frombuffer(display_matrix, np.int32).reshape(3, 3).tolist()
+        transposed = abs(b) > abs(a)
+        across, down = (c, b) if transposed else (a, d)
+        return cls(transposed, -1 if across < 0 else 1, -1 if down < 0 else 1)
+
+    def apply(self, pixels: np.ndarray) -> np.ndarray:
+        return (pixels.swapaxes(0, 1) if self.transposed else pixels)[:: self.down, :: self.across]
+
+
 @dataclass(frozen=True)
 class Timeline:
     ticks: Int[np.ndarray, " frames"]  # Sorted.
     tick_seconds: float
+    turn: Turn
 
     @property
     def seconds(self) -> Float[np.ndarray, " frames"]:
@@ -54,12 +76,14 @@ def _timeline(path: Path, exact: bool, size: int, _changed: int) -> Timeline:
             ticks = [tick for tick, _, discarded in index if not discarded]
         if not ticks or stream.time_base is None:
             raise BadInput(f"{path} has 0 frames")
-        return Timeline(np.sort(np.array(ticks, np.int64)), float(stream.time_base))
+        turn = Turn.of(stream.codec_context.coded_side_data.get("display_matrix"))
+        return Timeline(np.sort(np.array(ticks, np.int64)), float(stream.time_base), turn)
 
 
 def decode(path: Path, wanted: Int[np.ndarray, " rows"], pixel_format: str | None) -> Iterator[np.ndarray]:
     """The frames at these positions, which never decrease. With no `pixel_format`, they come as stored."""
-    ticks, reformatter = timeline(path, exact=True).ticks, VideoReformatter()
+    shown, reformatter = timeline(path, exact=True), VideoReformatter()
+    ticks = shown.ticks
     with reading(path), av.open(f"file:{path}", options=_CONTAINERS) as container:
         stream = container.streams.video[0]
         # The pipeline's parallelism is across shards.
@@ -79,4 +103,4 @@ def decode(path: Path, wanted: Int[np.ndarray, " rows"], pixel_format: str | Non
             # Decoders skip or patch what they cannot read, and every later row would get the wrong picture.
             if frame is None or frame.is_corrupt or position != target or frame.pts != ticks[target]:
                 raise BadInput(f"{path} is damaged: frame {target} of its {len(ticks)} cannot be decoded")
-            yield reformatter.reformat(frame, format=pixel_format, threads=1).to_ndarray()
+            yield shown.turn.apply(reformatter.reformat(frame, format=pixel_format, threads=1).to_ndarray())

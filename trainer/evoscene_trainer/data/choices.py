@@ -1,12 +1,16 @@
 """What a run takes from its stores: views, signals, chunk timing and teachers. Stores that disagree are refused."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from statistics import median_low
 
+from evoscene_schemas import mixing
 from evoscene_schemas.chunks import default_key_frames
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_schemas.robot import Dimension
+from evoscene_schemas.mixing import Description, Extents, Mix
+from evoscene_schemas.robot import Dimension, combined
 from evoscene_schemas.store import Store
 from evoscene_schemas.teacher import Role, TeacherCard
 from evoscene_trainer.config import Config
@@ -52,11 +56,38 @@ def choose_signals(stores: Sequence[Store], what: str, chosen: tuple[str, ...] |
     remedy = f"Name signals that they share with --set data.{what}=KEY,KEY, or train one run per robot."
     keys = chosen or agreed(stores, f"the robot's {what}", lambda store: getattr(store.robot, what), remedy)
 
-    def described(store: Store) -> list[str]:
-        return [f"{dimension.name} ({dimension.kind})" for dimension in store.robot.dimensions(keys)]
+    agreed(stores, f"the width of the robot's {what}", lambda store: len(store.robot.dimensions(keys)), remedy)
+    return Signals(keys, reduce(combined, (store.robot.dimensions(keys) for store in stores)))
 
-    agreed(stores, f"the robot's {what}", described, remedy)
-    return Signals(keys, stores[0].robot.dimensions(keys))
+
+def check_mixing(
+    stores: Sequence[Store], extents: Sequence[Extents], state: Signals, action: Signals, mix: Collection[Mix]
+) -> None:
+    """Refuses other meanings, frame rates or units, unless the run or every store's build allows them."""
+    allowed = {*mix, *set.intersection(*(set(store.manifest.flags.mix) for store in stores))}
+    descriptions = [
+        Description(str(store.folder), store.robot.dimensions(state.keys), store.robot.dimensions(action.keys))
+        for store in stores
+    ]
+    rates = {rate: str(store.folder) for store in stores for rate in store.manifest.rates}
+    conflicts = (
+        mixing.meaning_conflict(descriptions, allowed),
+        mixing.rate_conflict(rates),
+        mixing.unit_conflict(extents, Description("", state.dimensions, action.dimensions)),
+    )
+    for topic, text in filter(None, conflicts):
+        correction = "correct a store with `evoscene-pipeline build-teachers STORE --out STORE {}`".format
+        if topic == "kinds":
+            raise EvoSceneError(f"{text}. Train them apart, or {correction('--kind 0-5=KIND')}.")
+        if topic not in allowed:
+            label = f" If a rate is only a label, {correction('--fps N')}." if topic == "rates" else ""
+            raise EvoSceneError(f"{text}. Train them apart, or pass --set data.mix={topic} to mix them.{label}")
+
+
+def choose_rate(stores: Sequence[Store]) -> float | None:
+    """None if no store states one, or if they differ."""
+    rates = {rate: "" for store in stores for rate in store.manifest.rates}
+    return None if not rates or mixing.rate_conflict(rates) else median_low(rates)
 
 
 def choose_timing(stores: Sequence[Store], config: Config) -> Timing:

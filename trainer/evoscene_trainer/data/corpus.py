@@ -11,19 +11,21 @@ import xxhash
 from jaxtyping import Bool, Float, Int
 
 from evoscene_schemas.cache import Cache, default_cache_folder
-from evoscene_schemas.chunks import action_chunks, target_rows
+from evoscene_schemas.chunks import action_chunks, has_loss, target_rows
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.manifest import FRAMES
+from evoscene_schemas.mixing import Extents
+from evoscene_schemas.opening import known_columns
 from evoscene_schemas.rows import phrasings
 from evoscene_schemas.store import Store, open_store
 from evoscene_schemas.teacher import Role, TeacherCard
 from evoscene_trainer.config import Config
 from evoscene_trainer.data import choices
 from evoscene_trainer.data.lanes import Starts
-from evoscene_trainer.run import StorePin
+from evoscene_trainer.data.split import Episodes, hold_out
+from evoscene_trainer.run import RunRecord, StorePin
 
 WIDEST_DEFAULT_WINDOW = 64  # The first step waits for as many shards.
-FEWEST_TO_HOLD_OUT = 5  # With fewer episodes, a small share rounds down to none.
 
 
 @dataclass(frozen=True)
@@ -35,20 +37,25 @@ class Needs:
 
 
 class Corpus:
-    def __init__(self, locations: Sequence[str], config: Config, pins: Sequence[StorePin] | None = None) -> None:
-        """With `pins`, the stores must still hold what they held then. Episodes added since are left out."""
+    def __init__(self, locations: Sequence[str], config: Config, run: RunRecord | None = None) -> None:
+        """A `run` that has begun sees its stores as they were then, whatever they have gained or been told since."""
         stores, data, loss = [_open(location, config) for location in locations], config.data, config.loss
         if len({store.folder.root for store in stores}) < len(stores):
             raise EvoSceneError("A store is given twice. Give it once, and set its share with --set data.weights=A,B.")
         if data.weights and len(data.weights) != len(stores):
             raise EvoSceneError(f"data.weights has {len(data.weights)} values. Give one per store: {len(stores)}.")
-        if pins and len(pins) != len(stores):
-            named = ", ".join(pin.location for pin in pins)
-            raise EvoSceneError(f"This run was started on {named}. Give the same stores, or another --out.")
-        self.robot = choices.choose_robot(stores)
+        self.notes: list[str] = []
+        if run:
+            stores = self._as_begun(stores, run)
+            self.robot, self.fps = run.policy.robot, run.policy.fps
+            self.state, self.action = (
+                choices.Signals(v.signals, v.dimensions) for v in (run.policy.state, run.policy.action)
+            )
+        else:
+            self.robot, self.fps = choices.choose_robot(stores), choices.choose_rate(stores)
+            self.state = choices.choose_signals(stores, "state", data.state)
+            self.action = choices.choose_signals(stores, "action", data.action)
         self.views = choices.choose_views(stores)
-        self.state = choices.choose_signals(stores, "state", data.state)
-        self.action = choices.choose_signals(stores, "action", data.action)
         self.image_size, self.resize = choices.agreed(
             stores,
             "image size and resizing",
@@ -58,14 +65,47 @@ class Corpus:
         self.timing = choices.choose_timing(stores, config)
         self.needs: dict[Role, Needs] = {}
         # A column that was added to the store since the start must not change who teaches.
-        chosen = pins[0].teachers if pins else {"3d": data.teacher_3d, "depth": data.teacher_depth}
+        chosen = run.stores[0].teachers if run else {"3d": data.teacher_3d, "depth": data.teacher_depth}
         if config.model.slots and (loss.rep or loss.pred):
             key_frames = self.timing.key_frames if loss.pred else ()
             self.needs["3d"] = Needs(choices.choose_teacher(stores, "3d", chosen["3d"]), key_frames)
         if config.model.slots and loss.geo:
             self.needs["depth"] = Needs(choices.choose_teacher(stores, "depth", chosen["depth"]), ())
         self.cached_stores = sum(store.cache is not None for store in stores)
-        self.sources = [Source(store, self, config, pins[i] if pins else None) for i, store in enumerate(stores)]
+        pins = run.stores if run else [None] * len(stores)
+        self.sources = [Source(store, self, config, pin) for store, pin in zip(stores, pins, strict=True)]
+        if run:
+            held_out = [pin.held_out for pin in run.stores]
+        else:
+            extents = [Extents.of(str(s.store.folder), s.spans, s.state, s.action) for s in self.sources]
+            choices.check_mixing(stores, extents, self.state, self.action, data.mix)
+            held_out = hold_out([source.episodes(data.source_splits) for source in self.sources], data.held_out)
+        for source, names, pin in zip(self.sources, held_out, pins, strict=True):
+            source.split(names, self.timing.spacing, pin)
+
+    def _as_begun(self, stores: Sequence[Store], run: RunRecord) -> list[Store]:
+        if len(run.stores) != len(stores):
+            named = ", ".join(pin.location for pin in run.stores)
+            raise EvoSceneError(f"This run was started on {named}. Give the same stores, or another --out.")
+        views = []
+        for store, pin in zip(stores, run.stores, strict=True):
+            _check_shards(store, pin)
+            manifest = store.manifest.first_shards(len(pin.shards[FRAMES]))
+            episodes = [episode.replace(dropped=episode.name in pin.dropped) for episode in manifest.episodes]
+            views.append(Store(store.folder, manifest.replace(episodes=episodes), None, store.cache))
+            if added := store.index.rows - views[-1].index.rows:
+                self.notes.append(
+                    f"{store.folder} has gained {added:,} frames since this run began. They are not used."
+                )
+            kinds = [
+                dimension.kind for key in run.policy.action.signals for dimension in store.robot.signals.get(key, ())
+            ]
+            contradicted = zip(kinds, run.policy.action.dimensions, strict=False)
+            if tuple(episodes) != manifest.episodes or any(kind not in ("unknown", d.kind) for kind, d in contradicted):
+                self.notes.append(
+                    f"{store.folder} has been corrected since this run began. Only a new run follows that."
+                )
+        return views
 
     def starts(self, held_out: bool) -> list[Starts]:
         return [Starts(s.validation if held_out else s.training, s.last, s.cuts, s.window) for s in self.sources]
@@ -84,61 +124,72 @@ class Source:
         index, columns = store.index, list(dict.fromkeys(need.teacher.name for need in corpus.needs.values()))
         self.store, self.horizon, self.needs = store, corpus.timing.horizon, corpus.needs
         self.views = [corpus.views.index(view) for view in store.views]
-        self.is_velocity = store.robot.is_velocity(corpus.action.keys)
-        shards = _pinned_shards(store, [FRAMES, *columns], pin)
+        self.dimensions = corpus.action.dimensions
         store.check_present(columns)
+        self._shards = _checksums(store, [FRAMES, *columns])
         self.packings = {role: store.packings[need.teacher.name] for role, need in corpus.needs.items()}
-        rows = int(index.shard_bounds[len(shards[FRAMES])])
-        self.state: Float[np.ndarray, "rows state"] = index.signals(corpus.state.keys)[:rows]
-        self.action: Float[np.ndarray, "rows action"] = index.signals(corpus.action.keys)[:rows]
-        usable = index.starts(self.horizon)[:rows]
-        self._text_codes, self._texts = index.texts(config.data.instruction or store.settings.instruction)
+        self.state: Float[np.ndarray, "rows state"] = index.signals(corpus.state.keys)
+        self.action: Float[np.ndarray, "rows action"] = index.signals(corpus.action.keys)
+        self._text_key = config.data.instruction or (
+            _begun_instruction(store, pin) if pin else store.settings.instruction
+        )
+        self._text_codes, self._texts = index.texts(self._text_key)
         self._has_features = {column: index.has_features(column) for column in columns}
         index.members(FRAMES)  # Read now, and not by several threads at once.
 
-        episodes = {episode.name: index.rows_of(episode) for episode in store.episodes}
-        episodes = {name: span for name, span in episodes.items() if usable[span].any()}
-        if not episodes:
+        self.training: Bool[np.ndarray, " rows"] = index.starts(self.horizon)  # The rows at which chunks start.
+        self.validation = np.zeros_like(self.training)
+        spans = {episode.name: index.rows_of(episode) for episode in store.episodes}
+        self.spans = {name: span for name, span in spans.items() if self.training[span].any()}
+        if not self.spans:
             raise EvoSceneError(
                 f"{store.folder} has no {self.horizon} usable steps in a row. Lower model.horizon, or leave it out."
             )
-        held_out = _hold_out(list(episodes), config.data.held_out)
-        self.last: Int[np.ndarray, " rows"] = np.arange(rows, dtype=np.int32)  # Of each row's episode.
-        for span in episodes.values():
+        self.last: Int[np.ndarray, " rows"] = np.arange(index.rows, dtype=np.int32)  # Of each row's episode.
+        for span in self.spans.values():
             self.last[span] = span.stop - 1
-        self.training: Bool[np.ndarray, " rows"] = usable.copy()  # The rows at which chunks start.
-        self.validation = np.zeros_like(usable)
-        # Validation is short, so it keeps to the chains on the stride, which have all five terms.
-        stride = math.gcd(store.settings.stride, corpus.timing.spacing)
-        for span in (episodes[name] for name in held_out):
-            self.training[span], self.validation[span][::stride] = False, usable[span][::stride]
 
-        in_run = store.manifest.shards[: len(shards[FRAMES])]
+        shards = store.manifest.shards
         self.cuts = [
-            int(row) for row, shard in zip(index.shard_bounds, in_run, strict=False) if not shard.pieces[0].start
+            int(row) for row, shard in zip(index.shard_bounds, shards, strict=False) if not shard.pieces[0].start
         ]
         self.window = pin.window if pin else config.data.window
         if store.cache and not pin and not self.window:
-            size = sum(shard.tars[column].size for shard in in_run for column in shards)
+            size = sum(map(store.manifest.column_bytes, self._shards))
             self.window = _fitting_window(size, len(self.cuts), store.cache.limit / corpus.cached_stores)
 
-        teachers = {role: need.teacher.name for role, need in corpus.needs.items()}
+    def episodes(self, source_splits: bool) -> Episodes:
+        declared = [name for name in self.spans if source_splits and self.store.episode(name).held_out]
+        return Episodes(self.spans, declared, self.state, self.action)
+
+    def split(self, held_out: tuple[str, ...], spacing: int, pin: StorePin | None) -> None:
+        """Sets these episodes aside for validation. That completes what the run reads, which must match any `pin`."""
+        # Validation is short, so it keeps to the chains on the stride, which have all five terms.
+        stride = math.gcd(self.store.settings.stride, spacing)
+        for span in (self.spans[name] for name in held_out if name in self.spans):
+            self.validation[span][::stride] = self.training[span][::stride]
+            self.training[span] = False
         self.pin = StorePin(
-            location=str(store.folder),
-            shards=shards,
+            location=str(self.store.folder),
+            shards=self._shards,
             rows=self._digest(),
-            teachers=teachers,
+            teachers={role: need.teacher.name for role, need in self.needs.items()},
             held_out=held_out,
             window=self.window,
+            instruction=self._text_key,
+            dropped=tuple(episode.name for episode in self.store.manifest.episodes if episode.dropped),
         )
         if pin and pin.rows != self.pin.rows:
             raise EvoSceneError(
-                f"The states, actions or instructions of {store.folder} have changed since this run started. Restore "
-                "the store, or start a new run with another --out."
+                f"The states, actions or instructions of {self.store.folder} have changed since this run started. "
+                "Restore the store, or start a new run with another --out."
             )
 
     def actions(self, rows: Int[np.ndarray, "*batch"]) -> Float[np.ndarray, "*batch horizon action"]:
-        return action_chunks(self.action, rows, self.last[rows], self.horizon, self.is_velocity)
+        return action_chunks(self.action, rows, self.last[rows], self.horizon, self.dimensions)
+
+    def has_loss(self, rows: Int[np.ndarray, "*batch"]) -> Bool[np.ndarray, "*batch horizon action"]:
+        return has_loss(rows, self.last[rows], self.horizon, self.dimensions)
 
     def instruction(self, row: int, draw: float) -> str:
         """One of the row's wordings, picked by a `draw` from [0, 1)."""
@@ -147,7 +198,7 @@ class Source:
 
     def instructions(self) -> set[str]:
         """Every wording that a chunk can have."""
-        codes = np.unique(self._text_codes[: len(self.state)][self.training | self.validation])
+        codes = np.unique(self._text_codes[self.training | self.validation])
         return {wording for code in codes for wording in phrasings(self._texts[code])}
 
     def target_rows(self, role: Role, rows: Int[np.ndarray, "*batch"]) -> Int[np.ndarray, "*batch frame"]:
@@ -161,9 +212,9 @@ class Source:
         return reduce(np.logical_and, found, np.full(np.shape(rows), bool(self.needs)))
 
     def _digest(self) -> str:
-        digest, codes = xxhash.xxh3_128(), self._text_codes[: len(self.state)]
+        digest = xxhash.xxh3_128()
         texts = np.array([xxhash.xxh3_64_intdigest(text.encode()) for text in self._texts], np.uint64)
-        for array in (self.state, self.action, self.training, self.validation, self.last, texts[codes]):
+        for array in (self.state, self.action, self.training, self.validation, self.last, texts[self._text_codes]):
             digest.update(array.data)
         return digest.hexdigest()
 
@@ -178,11 +229,12 @@ def _fitting_window(size: int, shards: int, room: float) -> int | None:
     return None if size <= room else int(np.clip(room / 2 / (size / shards), 1, WIDEST_DEFAULT_WINDOW))
 
 
-def _pinned_shards(store: Store, columns: Sequence[str], pin: StorePin | None) -> dict[str, tuple[str, ...]]:
-    shards = store.manifest.shards
-    found = {column: tuple(shard.tars[column].sha256[:16] for shard in shards) for column in columns}
-    if pin is None:
-        return found
+def _checksums(store: Store, columns: Sequence[str]) -> dict[str, tuple[str, ...]]:
+    return {column: tuple(shard.tars[column].sha256[:16] for shard in store.manifest.shards) for column in columns}
+
+
+def _check_shards(store: Store, pin: StorePin) -> None:
+    shards, found = store.manifest.shards, _checksums(store, known_columns(store.folder, store.manifest, pin.shards))
     for column, checksums in pin.shards.items():
         for position, checksum in enumerate(checksums):
             if found[column][position : position + 1] != (checksum,):
@@ -191,11 +243,7 @@ def _pinned_shards(store: Store, columns: Sequence[str], pin: StorePin | None) -
                     f"{shard} of {store.folder} is not the one that this run started on, in {pin.location}. Give the "
                     "same stores in the same order, or start a new run with another --out."
                 )
-    return pin.shards
 
 
-def _hold_out(episodes: Sequence[str], share: float) -> tuple[str, ...]:
-    """By the names' hashes, so that runs with different seeds are judged on the same episodes."""
-    rounding = math.ceil if len(episodes) >= FEWEST_TO_HOLD_OUT else math.floor
-    count = min(rounding(round(share * len(episodes), 6)), len(episodes) - 1)
-    return tuple(sorted(episodes, key=lambda name: xxhash.xxh3_64_intdigest(name.encode()))[:count])
+def _begun_instruction(store: Store, pin: StorePin) -> str:
+    return pin.instruction or (store.manifest.shards[0].written_with or store.manifest.defaults).instruction

@@ -158,6 +158,10 @@ class Loader:
             noise=buffers.noise,
             targets=self._targets(members, rows, buffers, jobs),
         )
+        if any(dimension.kind == "unknown" for dimension in spec.action.dimensions):
+            has_loss = np.ones(batch.actions.shape, bool)
+            has_loss[..., spec.action.places] = chunks(step.has_loss)
+            batch = batch._replace(has_loss=tensor(has_loss))
         return batch, tensor(colours), jobs
 
     def _targets(

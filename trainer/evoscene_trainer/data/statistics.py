@@ -6,6 +6,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from evoscene_schemas.errors import EvoSceneError
+from evoscene_schemas.robot import are_unnamed_alike, namesakes
+from evoscene_schemas.text import listing
 from evoscene_trainer.config import Data, Normalisation
 from evoscene_trainer.data.choices import Signals
 from evoscene_trainer.data.corpus import Corpus, Source
@@ -34,18 +36,33 @@ def fit(values: Column, extremes: tuple[float, float], method: Normalisation) ->
 
 
 def pair_with_state(corpus: Corpus, relative: bool) -> tuple[int | None, ...]:
-    """Relative actions are joint positions less the state's, in order. Grippers and velocities stay absolute."""
-    state, action = (
-        [index for index, dimension in enumerate(signals.dimensions) if dimension.kind == "position"]
-        for signals in (corpus.state, corpus.action)
-    )
-    if relative and len(state) != len(action):
+    """For each action position, the state dimension of its name, or else the one that it was seen to track.
+
+    Grippers, velocities and dimensions of unknown kind stay absolute.
+    """
+    state, action = corpus.state.dimensions, corpus.action.dimensions
+    positions = [index for index, dimension in enumerate(action) if relative and dimension.kind == "position"]
+    if relative and not positions:
         raise EvoSceneError(
-            f"Relative actions need one state position for each action position, but the state has {len(state)} and "
-            f"the action {len(action)}. Choose matching signals with --set data.state=KEY,KEY and data.action=KEY,KEY."
+            "Relative actions need positions, and no dimension of the action is known to be one. Say which are, with "
+            "`evoscene-pipeline build-teachers STORE --out STORE --kind 0-5=position`."
         )
-    pairs = dict(zip(action, state, strict=True)) if relative else {}
-    return tuple(pairs.get(index) for index in range(len(corpus.action.dimensions)))
+    by_name, places = namesakes(action, state), corpus.sources[0].store.robot.places(corpus.state.keys)
+    pairs: dict[int, int] = {}
+    for index in positions:
+        if (namesake := by_name[index]) is not None:
+            pairs[index] = namesake
+        elif (tracked := action[index].tracks) and tracked in places:
+            pairs[index] = places.index(tracked)
+        elif are_unnamed_alike(action, state):
+            pairs[index] = index
+    if alone := [action[index].name for index in positions if index not in pairs]:
+        raise EvoSceneError(
+            f"Relative actions need a state dimension for each position, and {listing(alone)} has none. Choose "
+            "matching signals with --set data.state=KEY,KEY, or name the dimensions alike with `evoscene-pipeline "
+            "build-teachers STORE --out STORE --names state=NAME,NAME`."
+        )
+    return tuple(pairs.get(index) for index in range(len(action)))
 
 
 def fit_vectors(corpus: Corpus, data: Data, relative_to: Sequence[int | None]) -> tuple[Vector, Vector]:
@@ -67,7 +84,7 @@ def fit_vectors(corpus: Corpus, data: Data, relative_to: Sequence[int | None]) -
                 found = [s.action[rows, dimension] for s, rows in zip(corpus.sources, reached, strict=True)]
                 values = np.concatenate(found)
                 # A velocity is zero past an episode's end.
-                bounds = [values.min(), values.max(), *[0] * corpus.sources[0].is_velocity[dimension]]
+                bounds = [values.min(), values.max(), *[0] * (corpus.action.dimensions[dimension].kind == "velocity")]
             else:
                 origins = [source.state[rows[::thinning], origin, None] for source, rows in parts]
                 values = (

@@ -28,6 +28,7 @@ class Step:
     has_word: Bool[np.ndarray, "unroll lane word"]
     state: Float[np.ndarray, "unroll lane state"]  # In the robot's units, like the actions.
     actions: Float[np.ndarray, "unroll lane horizon action"]
+    has_loss: Bool[np.ndarray, "unroll lane horizon action"]
     counts: Int[np.ndarray, " term"]  # What each loss is a mean over; 0 where the step has no such target.
 
     def generator(self, lane: int) -> np.random.Generator:
@@ -73,11 +74,12 @@ def _describe(corpus: Corpus, config: Config, encode: Callable, deal: Deal, seed
     has_targets = np.empty(grid, bool)
     state = np.empty((*grid, len(corpus.state.dimensions)), np.float32)
     actions = np.empty((*grid, corpus.timing.horizon, len(corpus.action.dimensions)), np.float32)
-    views = 0
+    has_loss, views = np.empty(actions.shape, bool), 0
     for index, source in enumerate(corpus.sources):
         own = deal.source == index
         rows = deal.row[own]
         has_targets[own], state[own], actions[own] = source.has_targets(rows), source.state[rows], source.actions(rows)
+        has_loss[own] = source.has_loss(rows)
         views += int(has_targets[own].sum()) * len(source.views)
 
     draws = np.random.default_rng([seed, number, 0, WORDING]).random(deal.row.size)
@@ -93,4 +95,4 @@ def _describe(corpus: Corpus, config: Config, encode: Callable, deal: Deal, seed
         "scene_fm": deal.row.size if config.model.slots else 0,
     }
     active = np.array([counts[term] if getattr(config.loss, term) else 0 for term in TERMS])
-    return Step(number, seed, deal, has_targets, words, has_word, state, actions, active)
+    return Step(number, seed, deal, has_targets, words, has_word, state, actions, has_loss, active)

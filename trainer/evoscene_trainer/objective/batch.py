@@ -35,3 +35,4 @@ class Batch(NamedTuple):
     time: Float[Tensor, " chunk"]
     noise: Flow
     targets: list[Targets]
+    has_loss: Bool[Tensor, "chunk horizon action"] | None = None  # None if every dimension's kind is known.

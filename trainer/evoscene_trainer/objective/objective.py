@@ -77,6 +77,8 @@ class Objective(nn.Module):
         action_errors = self.action_error(
             scale * velocity, scale * (batch.noise.actions - batch.actions), reduction="none"
         )
+        if batch.has_loss is not None:
+            action_errors = action_errors * batch.has_loss
         errors["act_fm"] = (action_errors.mean(dim=1) * batch.used).sum(dim=1) / batch.used.sum()
         if self.shape.slots:
             distance = (clean_scene - scenes[:, 1:].detach()).square().mean(dim=(1, 2, 3))

@@ -20,6 +20,7 @@ class PolicySpec(Record):
     state: Vector
     action: Vector
     relative_to: tuple[int | None, ...]  # For each action dimension, the state dimension that is subtracted from it.
+    fps: float | None = None  # Of the training data, and so of the actions. None if not stated, or mixed.
 
     def pack_state(self, state: Float[np.ndarray, "*batch state"]) -> Float[np.ndarray, "*batch state_width"]:
         # The limit leaves training data as it is. It stops a joint that only ever trembled from swamping the rest.

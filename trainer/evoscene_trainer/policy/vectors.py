@@ -19,7 +19,8 @@ def places(dimensions: Sequence[Dimension], layout: Layout) -> tuple[int, ...]:
     if layout == "flat":
         return tuple(range(len(dimensions)))
     reserved = ARM_PLACES + GRIPPER_PLACES
-    free = {"position": iter(range(ARM_PLACES)), "gripper": iter(range(ARM_PLACES, reserved)), "velocity": iter(())}
+    arms, grippers = iter(range(ARM_PLACES)), iter(range(ARM_PLACES, reserved))
+    free = {"position": arms, "unknown": arms, "gripper": grippers, "velocity": iter(())}
     rest = iter(range(reserved, reserved + len(dimensions)))
     found = (next(free[dimension.kind], None) for dimension in dimensions)
     return tuple(next(rest) if place is None else place for place in found)

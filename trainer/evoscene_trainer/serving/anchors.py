@@ -74,8 +74,8 @@ class Anchors:
             now = model.decoder(chunk.scene, views)
             if term == "rep":
                 return {"model": now}
-            velocities = [dimension.kind == "velocity" for dimension in spec.action.dimensions]
-            actions = action_chunks(moment.actions, 0, len(moment.actions) - 1, spec.architecture.horizon, velocities)
+            last, horizon = len(moment.actions) - 1, spec.architecture.horizon
+            actions = action_chunks(moment.actions, 0, last, horizon, spec.action.dimensions)
             packed = spec.pack_state(moment.state), spec.pack_actions(actions, moment.state)
             state, recorded = (torch.tensor(array[None], device=device) for array in packed)
             future = model.predictor(state, chunk.scene, recorded)[0]

@@ -22,8 +22,8 @@ weights after {step:,} steps. This card reports no success rate. Try the policy 
 evoscene-policy serve THIS_REPOSITORY_OR_FOLDER
 ```
 
-A reply holds {spacing} actions, in the units and order of the training data. Execute them all before the next request,
-and reset before each episode.
+A reply holds {spacing} actions, in the units, order and frame rate of the training data. Execute them all before the
+next request, and reset before each episode.
 
 ## What it was trained on
 
@@ -42,6 +42,7 @@ def model_card(run: RunRecord, step: int, size: int) -> str:
     non_commercial = any("BY-NC" in licence.upper() for licence in teachers.values())
     facts = {
         "robot": spec.robot,
+        "frames/s": spec.fps and round(spec.fps, 2),
         "views": spec.views,
         "image": f"{spec.image_size} px, {spec.resize}",
         "state": [dimension.name for dimension in spec.state.dimensions],

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.store import open_store
-from evoscene_trainer.sealed import FORMAT_VERSION, write_whole
+from evoscene_trainer.sealed import write_whole
 from evoscene_trainer.serving.anchors import Anchors
 from evoscene_trainer.serving.loading import open_with_origin
 from evoscene_trainer.serving.plots import Trace, plot_episode, plot_summary
@@ -17,6 +17,7 @@ from evoscene_trainer.serving.replay import Recording, unseen_episodes
 from evoscene_trainer.serving.scores import Scores
 
 REPORT, SUMMARY_PLOT, EPISODE_PLOT = "report.json", "summary.png", "episode.png"
+REPORT_VERSION = 1
 
 
 def evaluate_policy(
@@ -62,7 +63,7 @@ def evaluate_policy(
                 anchors.add(episode, moment, carried)
 
     report = {
-        "format_version": FORMAT_VERSION,
+        "format_version": REPORT_VERSION,
         "episodes": [episode.name for episode in episodes],
         "trained_on": len({episode.name for episode in episodes} - {episode.name for episode in unseen}),
         "chunks": scores.chunks,

@@ -36,8 +36,9 @@ class Training(Record):
     @classmethod
     def of(cls, run: RunRecord) -> "Training":
         stores = (TrainedOn(shards=p.shards[FRAMES], held_out=tuple(map(name_hash, p.held_out))) for p in run.stores)
-        config = run.config
-        return cls(precision=config.runtime.precision, instruction=config.data.instruction, stores=tuple(stores))
+        config, texts = run.config, {pin.instruction for pin in run.stores}
+        instruction = config.data.instruction or (texts.pop() if len(texts) == 1 else None)
+        return cls(precision=config.runtime.precision, instruction=instruction, stores=tuple(stores))
 
 
 class Exported(Record):

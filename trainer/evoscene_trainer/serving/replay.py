@@ -8,6 +8,7 @@ from jaxtyping import Float, UInt8
 
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.manifest import FRAMES, Episode
+from evoscene_schemas.mixing import Description, meaning_conflict, rate_conflict
 from evoscene_schemas.rows import phrasings
 from evoscene_schemas.store import Store
 from evoscene_trainer.policy.spec import PolicySpec
@@ -76,12 +77,24 @@ def _check_fit(store: Store, spec: PolicySpec) -> None:
         "image size and resizing": ((settings.image_size, settings.resize), (spec.image_size, spec.resize)),
         "robot": (robot.name or spec.robot, spec.robot or robot.name),
     }
-    for what, vector in (("state", spec.state), ("action", spec.action)):
-        found = robot.dimensions([key for key in vector.signals if key in robot.signals])
-        pairs[what] = ([d.name for d in found], [d.name for d in vector.dimensions])
+    vectors = {"state": spec.state, "action": spec.action}
+    found = {what: robot.dimensions([key for key in v.signals if key in robot.signals]) for what, v in vectors.items()}
+    pairs |= {f"width of the {what}": (len(found[what]), len(v.dimensions)) for what, v in vectors.items()}
     for what, (theirs, ours) in pairs.items():
         if theirs != ours:
             raise EvoSceneError(
                 f"{store.folder} and the policy disagree on the {what}: {theirs} against {ours}. Give a store that was "
                 "built like the one that the policy was trained on."
             )
+    policy = Description("the policy", spec.state.dimensions, spec.action.dimensions)
+    conflict = meaning_conflict(
+        [policy, Description(str(store.folder), **found)], allowed={"kinds", *store.manifest.flags.mix}
+    )
+    if spec.fps:
+        conflict = conflict or rate_conflict(
+            {spec.fps: "the policy"} | dict.fromkeys(store.manifest.rates, str(store.folder))
+        )
+    if conflict:
+        raise EvoSceneError(
+            f"{conflict.text}. Give a store that was built like the one that the policy was trained on."
+        )

@@ -62,9 +62,11 @@ class Server:
         ) as server:
             bound = next(iter(server.sockets)).getsockname()[1]
             device = describe_device(self._policy.engine.device)
-            print(
-                f"Serving {self._metadata()['spacing']} actions a reply on {device} at ws://{host}:{bound}", flush=True
+            spec = self._policy.spec
+            reply = f"{spec.architecture.spacing} actions a reply" + (
+                f", for {spec.fps:.3g} frames/s," if spec.fps else ""
             )
+            print(f"Serving {reply} on {device} at ws://{host}:{bound}", flush=True)
             await stop.wait()
 
     def _admit(self, connection: ServerConnection, request: Request) -> Response | None:
@@ -97,6 +99,7 @@ class Server:
             "state": [dimension.name for dimension in spec.state.dimensions],
             "action": [dimension.name for dimension in spec.action.dimensions],
             "spacing": spec.architecture.spacing,
+            "fps": spec.fps,
             "carries_prior": spec.architecture.recurrent,
         }
 

@@ -1,17 +1,26 @@
-"""LeRobot v2.0, v2.1 and v3.0, with Galaxea's variant. Real metadata is often wrong, so the data has the last word."""
+"""LeRobot v2.0, v2.1 and v3.0, with Galaxea's variant. Metadata is often wrong, so it is checked against the data."""
 
 from functools import partial
 
 from evoscene_pipeline.sources.lerobot.episode import open_episode
 from evoscene_pipeline.sources.lerobot.layout import locate_episodes
 from evoscene_pipeline.sources.lerobot.meta import read_meta
-from evoscene_pipeline.sources.recording import Dataset, Entry, Place
+from evoscene_pipeline.sources.recording import BadInput, Dataset, Entry, Place
 
 
 def find(place: Place) -> Dataset | None:
-    if not (place.path / "meta" / "info.json").exists():
+    if not (place.path / "meta" / "info.json").exists(follow_symlinks=False):
+        if any((place.path / "meta" / name).exists() for name in ("episodes.jsonl", "tasks.jsonl", "tasks.parquet")):
+            raise BadInput(f"{place.path}/meta/info.json is missing. Copy or download all of the dataset")
         return None
     meta = read_meta(place)
-    locations, notes = locate_episodes(meta)
-    entries = [Entry(location.number, partial(open_episode, meta, location)) for location in locations]
-    return Dataset(place=place, format=f"LeRobot {meta.version}", entries=entries, notes=notes)
+    entries = [
+        Entry(
+            location.number,
+            partial(open_episode, meta, location),
+            held_out=any(location.number in split for split in meta.held_out),
+            unlisted=not location.is_listed,
+        )
+        for location in locate_episodes(meta)
+    ]
+    return Dataset(place=place, format=f"LeRobot {meta.version}", entries=entries, notes=meta.notes)

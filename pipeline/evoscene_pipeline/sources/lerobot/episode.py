@@ -1,155 +1,178 @@
 """Opens one LeRobot episode."""
 
+import math
 from dataclasses import replace
-from functools import lru_cache
-from pathlib import Path
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from evoscene_pipeline.sources.lerobot import galaxea
-from evoscene_pipeline.sources.lerobot.layout import Location
-from evoscene_pipeline.sources.lerobot.meta import Feature, Meta
+from evoscene_pipeline.sources.lerobot.columns import Columns, read_columns
+from evoscene_pipeline.sources.lerobot.features import UNDECLARED
+from evoscene_pipeline.sources.lerobot.layout import Location, Span
+from evoscene_pipeline.sources.lerobot.meta import Meta
+from evoscene_pipeline.sources.lerobot.pairing import RowClock
+from evoscene_pipeline.sources.lerobot.texts import indexed_texts, timed_texts, with_task
 from evoscene_pipeline.sources.lerobot.tracks import ParquetImages, Video
-from evoscene_pipeline.sources.names import camera_words
-from evoscene_pipeline.sources.recording import (
-    MAX_FRAMES,
-    MAX_SIGNAL_WIDTH,
-    BadInput,
-    Recording,
-    Track,
-    check_length,
-    dimensions,
-    numbered,
-    reading,
-    task_from_name,
-)
+from evoscene_pipeline.sources.names import USUAL_SIGNALS, camera_words
+from evoscene_pipeline.sources.recording import BadInput, Recording, Track, missing
 from evoscene_schemas.rows import Rows
 
-MAX_ROWS_IN_FILE = 100 * MAX_FRAMES
-_UNDECLARED = Feature("", (), {}, is_depth=False)
+OTHER_RATE = 0.1  # A loop that runs a little slow still has the rate that it declares.
+PLAUSIBLE_RATES = (1.5, 1000)  # Beyond these, timestamps are not in seconds.
 
 
 def open_episode(meta: Meta, location: Location) -> Recording:
-    path = location.spans[0].path
-    table, image_keys = _rows(meta, location)
-    signals, texts = {}, {}
-    for key, column in zip(table.column_names, table.columns, strict=True):
-        if pa.types.is_dictionary(column.type):
-            column = column.cast(column.type.value_type)
-        if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
-            texts[key] = column.fill_null("").to_pylist()
-        elif (values := _numbers(column)) is not None:
-            signals[key] = values
-
-    names = {key: meta.features.get(key, _UNDECLARED).names for key in signals}
-    widths = {key: values.shape[1] for key, values in signals.items()}
-    seconds = signals["timestamp"][:, 0] if "timestamp" in signals else np.arange(len(table)) / (meta.fps or 1)
-    tracks: dict[str, Track] = {
-        key: Video(key, meta.features[key], clip, seconds.astype(np.float64)) for key, clip in location.clips.items()
-    }
-    for key, feature in meta.features.items():
-        if key in image_keys:
-            tracks[key] = ParquetImages(key, feature, meta, location.spans)
-    cameras = {key: tracks[key] for key in meta.features if key in tracks and not meta.features[key].is_depth}
-    absent = [key for key, feature in meta.features.items() if feature.dtype == "image" and key not in image_keys]
+    columns = read_columns(meta, location.spans)
+    length = len(columns.table)
+    signals = {key: values.reshape(length, -1) for key, values in columns.numbers.items()}
+    clock = _clock(meta, location, signals, length)
+    annotations = timed_texts(columns.table, clock.seconds) | indexed_texts(meta, signals)
+    notes, described = [], {}
+    for key, values in signals.items():
+        feature = meta.features.get(key, UNDECLARED)
+        described[key] = feature.dimensions(key, values.shape[1])
+        if feature.shape and (declared := math.prod(feature.shape)) != values.shape[1]:
+            notes.append(f"{key} is declared with {declared} values and has {values.shape[1]}, which are all used")
     recording = Recording(
-        file=path,
-        rows=Rows(signals, dict(texts), np.ones(len(table), bool)),
-        dimensions={
-            key: dimensions(key, names[key] if len(names[key]) == width else numbered(key, width))
-            for key, width in widths.items()
-        },
-        cameras=cameras,
-        depths=_aligned(cameras, {key: track for key, track in tracks.items() if key not in cameras}),
+        file=location.spans[0].path,
+        rows=Rows(signals, annotations | columns.texts, np.ones(length, bool)),
+        dimensions=described,
+        cameras={},
         robot=meta.robot,
-        fps=meta.fps,
-        notes=tuple(f"the camera {key} is declared but not in the rows, and is left out" for key in absent),
+        fps=_rate(meta, signals),
+        notes=tuple(notes),
+        faults=columns.faults,
     )
-    return galaxea.adapt(meta, recording) if galaxea.matches(signals) else _with_task(meta, location, recording)
+    recording = _with_cameras(meta, location, columns, clock, _with_single_steps(meta, columns, recording))
+    recording = (
+        galaxea.adapt(meta, recording) if galaxea.matches(signals) else with_task(meta, location.tasks, recording)
+    )
+    texts = recording.rows.texts
+    for key in annotations:  # A row that nobody annotated still has its task.
+        texts[key] = [text or task for text, task in zip(texts[key], texts["task"], strict=True)]
+    return _without_last_row(recording) if _lacks_last_action(signals) else recording
 
 
-def _rows(meta: Meta, location: Location) -> tuple[pa.Table, set[str]]:
-    """The episode's table without its images, and the names of its image columns."""
-    parts, images = [], frozenset(key for key, feature in meta.features.items() if feature.dtype == "image")
-    for span in location.spans:
-        with reading(span.path):
-            limit = MAX_ROWS_IN_FILE if meta.shares_files else MAX_FRAMES
-            table, present = _read_table(span.path, images, limit, span.path.stat().st_ctime_ns)
-            parts.append(table[span.start : span.stop])
-    path = location.spans[0].path
-    with reading(path):
-        table = pa.concat_tables(parts, promote_options="permissive")
-    check_length(path, len(table))
-    order = _numbers(table["frame_index"]) if "frame_index" in table.column_names else None
-    if len(parts) > 1 and (order is None or len(np.unique(order)) < len(order)):
-        raise BadInput(f"{path} and {location.spans[1].path} both hold this episode's rows. Remove the stale copy")
-    if order is not None and (np.diff(order[:, 0]) < 0).any() and len(np.unique(order)) == len(order):
-        if present:
-            raise BadInput(f"{path} has its rows out of order. Sort them by frame_index")
-        table = table.take(order[:, 0].argsort())
-    return table, present
+def _clock(meta: Meta, location: Location, signals: dict[str, np.ndarray], length: int) -> RowClock:
+    counted = np.arange(length)
+    frames = signals["frame_index"][:, 0] if "frame_index" in signals else None
+    if "timestamp" in signals:
+        seconds, flaw = signals["timestamp"][:, 0].astype(np.float64), None
+        is_restarted = np.allclose(seconds * (meta.fps or 0), counted, atol=0.1)
+        if is_restarted and frames is not None and (frames != counted).any():
+            flaw = "its frame_index and its timestamps disagree"
+    else:
+        seconds = (counted if frames is None else frames) / (meta.fps or 1)
+        flaw = "it has no timestamps" if frames is None else None
+    if (claimed := _claimed_number(signals)) not in (None, location.number):
+        _check_not_exchanged(meta, location, claimed)
+        flaw = f"its rows say that they are episode {claimed}"
+    return RowClock(seconds, flaw)
 
 
-@lru_cache(maxsize=2)  # Many episodes can share one file.
-def _read_table(path: Path, images: frozenset[str], limit: int, _changed: int) -> tuple[pa.Table, set[str]]:
-    with pq.ParquetFile(path) as file:
-        if file.metadata.num_rows > limit:
-            raise BadInput(f"{path} has {file.metadata.num_rows:,} rows, and the limit is {limit:,}")
-        keys = [key for key in file.schema_arrow.names if key not in images and not key.startswith("__index_level")]
-        values = dict.fromkeys(keys, 0)
-        for group in map(file.metadata.row_group, range(file.num_row_groups)):
-            for chunk in map(group.column, range(group.num_columns)):
-                key = chunk.path_in_schema.partition(".list.")[0]
-                values[key] = values.get(key, 0) + chunk.num_values
-        narrow = [key for key in keys if values[key] <= MAX_SIGNAL_WIDTH * file.metadata.num_rows]
-        # Arrow takes a name to mean every column that starts with it and a dot, so the table may hold more.
-        return file.read(narrow, use_threads=False).select(narrow), set(images) & set(file.schema_arrow.names)
+def _claimed_number(numbers: dict[str, np.ndarray]) -> int | None:
+    first = numbers["episode_index"].flat[0] if "episode_index" in numbers else np.nan
+    return int(first) if np.isfinite(first) else None
 
 
-def _numbers(column: pa.ChunkedArray) -> np.ndarray | None:
-    """As [rows, width], or None unless every row holds the same count of numbers. A null becomes NaN."""
-    values = column.combine_chunks()
-    while True:
-        if isinstance(values, pa.ExtensionArray):
-            values = values.storage
-        if not isinstance(values, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
-            break
-        if values.null_count or len(pc.list_value_length(values).unique()) != 1:
-            return None
-        values = values.flatten()
-    if pa.types.is_boolean(values.type):
-        values = values.cast(pa.uint8())
-    if not len(values) or not (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
-        return None
-    return values.to_numpy(zero_copy_only=False).reshape(len(column), -1)
+def _check_not_exchanged(meta: Meta, location: Location, claimed: int | None) -> None:
+    """Merging by renaming files leaves old numbers in the rows, which is harmless. Numbers that form a ring are not."""
+    passed: set[int] = set()
+    while claimed is not None and claimed not in passed:
+        if claimed == location.number:
+            raise BadInput(
+                f"{location.spans[0].path} and the files of episodes {sorted(passed)} have each other's episode_index, "
+                "so either they or their videos were renamed. Correct the names, or that column"
+            )
+        passed.add(claimed)
+        if not (path := meta.data_file(claimed)).exists():
+            return
+        claimed = _claimed_number(read_columns(meta, [Span(path)]).numbers)
 
 
-def _aligned(cameras: dict[str, Track], depths: dict[str, Track]) -> dict[str, Track]:
+def _rate(meta: Meta, signals: dict[str, np.ndarray]) -> float | None:
+    """The declared rate, unless the timestamps show another, as they do after a merge."""
+    steps = np.diff(signals["timestamp"][:, 0].astype(np.float64)) if "timestamp" in signals else np.empty(0)
+    if len(steps) < 2 or not (steps > 0).all():
+        return meta.fps
+    measured = 1 / float(np.median(steps))
+    is_other = not meta.fps or abs(measured / meta.fps - 1) > OTHER_RATE
+    return float(f"{measured:.3g}") if is_other and PLAUSIBLE_RATES[0] < measured < PLAUSIBLE_RATES[1] else meta.fps
+
+
+def _with_single_steps(meta: Meta, columns: Columns, recording: Recording) -> Recording:
+    """A state or an action that is a matrix in each row may be a whole history or chunk. One step of it is enough."""
+    for role, usual in USUAL_SIGNALS.items():
+        key = next((key for key in usual if key in columns.numbers), None)
+        if key is None or (values := columns.numbers[key]).ndim != 3 or 1 in values.shape[1:]:
+            continue
+        # A chunk starts at its row, and a history ends there.
+        place = 0 if role == "action" else values.shape[1] - 1
+        step = f"{key}[{place}]"
+        recording.rows.signals[step] = values[:, place]
+        recording.dimensions[step] = meta.features.get(key, UNDECLARED).dimensions(key, values.shape[2])
+        moves_along = len(values) > 1 and np.array_equal(values[:-1, 1], values[1:, 0])
+        if moves_along or f"{key}_is_pad" in columns.numbers:
+            note = f"{key} holds {values.shape[1]} steps in each row, and only the row's own is used: {step}"
+            changes: dict[str, Any] = {"notes": (*recording.notes, note), role: (step,)}
+            recording = replace(recording, **changes)
+        else:
+            recording.doubts[role] = (
+                f"{key} holds {values.shape[1]} x {values.shape[2]} values in each row. If those are steps in time, "
+                f"pass --{role} '{step}'. If they are one {role}, pass --{role} {key}"
+            )
+    return recording
+
+
+def _with_cameras(meta: Meta, location: Location, columns: Columns, clock: RowClock, recording: Recording) -> Recording:
+    def track(key: str, is_depth: bool) -> Track:
+        feature = meta.features[key]
+        if key in columns.cameras and (feature.dtype != "video" or key not in location.filmed):
+            return ParquetImages(key, feature, meta, location.spans, len(columns.table), is_depth)
+        return Video(key, feature, location.clips[key], clock, is_depth)
+
+    declared = {key: feature for key, feature in meta.features.items() if feature.is_camera}
+    colours = [key for key, feature in declared.items() if feature.shows == "colour"]
+    depths = _aligned(colours, [key for key in declared if key not in colours])
+    doubts, spare = dict(recording.doubts), set()
+    for key, feature in declared.items():
+        if key not in location.filmed and key not in columns.cameras:
+            if meta.used_cameras and key not in meta.used_cameras:
+                spare.add(key)
+            doubts[key] = (
+                f"the camera {key} is declared, but has no column and no files: {missing(location.clips[key].path)}"
+            )
+        elif feature.shows == "either":
+            # It is depth if it is named so and nothing else, or after another camera.
+            if key.rpartition(".")[2].lower() == "depth" or camera_words(key) in map(camera_words, colours):
+                spare.add(key)
+            doubts[key] = f"{key} is named like a depth map, and is not declared as one"
+    return replace(
+        recording,
+        cameras={key: track(key, is_depth=False) for key, feature in declared.items() if feature.shows != "depth"},
+        depths={key: track(depth, is_depth=True) for key, depth in depths.items()},
+        doubts=doubts,
+        spare_cameras=frozenset(spare),
+    )
+
+
+def _aligned(colours: list[str], depths: list[str]) -> dict[str, str]:
     """Pairs `images.head` with `depth.head` or `images.head_depth`, and a lone camera with a lone depth map."""
-    if len(cameras) == len(depths) == 1:
-        return dict(zip(cameras, depths.values(), strict=True))
-    by_words = {camera_words(key): track for key, track in depths.items()}
-    return {key: by_words[camera_words(key)] for key in cameras if camera_words(key) in by_words}
+    if len(colours) == len(depths) == 1:
+        return {colours[0]: depths[0]}
+    by_words = {camera_words(key): key for key in depths}
+    return {key: by_words[camera_words(key)] for key in colours if camera_words(key) in by_words}
 
 
-def _with_task(meta: Meta, location: Location, recording: Recording) -> Recording:
-    """The text of each row's `task_index`, which can change within an episode."""
+def _lacks_last_action(signals: dict[str, np.ndarray]) -> bool:
+    """Making each row's action from the next row's state leaves the last one empty."""
+    action = signals.get("action")
+    return action is not None and len(action) > 1 and bool(np.isnan(action[-1]).all() and np.isfinite(action[-2]).all())
+
+
+def _without_last_row(recording: Recording) -> Recording:
     rows = recording.rows
-    if "task_index" in rows.signals and meta.tasks:
-        numbers = rows.signals["task_index"][:, 0].tolist()
-        unknown = set(numbers) - meta.tasks.keys()
-        if unknown and len(location.tasks) != 1:
-            raise BadInput(f"{recording.file} has task_index {min(unknown):g}, which the dataset's tasks do not list")
-        rows.texts["task"] = [meta.tasks[n] if n in meta.tasks else location.tasks[0] for n in numbers]
-    elif "task" not in rows.texts:
-        if "task_index" in rows.signals and not location.tasks:
-            raise BadInput(f"{meta.root}/meta/tasks.{'parquet' if meta.shares_files else 'jsonl'} is missing or empty")
-        rows.texts["task"] = (location.tasks or [""])[:1] * len(rows.usable)
-    if all(map(str.strip, rows.texts["task"])):
-        return recording
-    stand_in = next(filter(str.strip, (*rows.texts["task"], *location.tasks)), task_from_name(meta.name))
-    rows.texts["task"] = [text if text.strip() else stand_in for text in rows.texts["task"]]
-    return replace(recording, notes=(*recording.notes, f"rows with no instruction are given {stand_in!r}"))
+    signals = {key: values[:-1] for key, values in rows.signals.items()}
+    shorter = Rows(signals, {key: texts[:-1] for key, texts in rows.texts.items()}, rows.usable[:-1])
+    return replace(recording, rows=shorter, notes=(*recording.notes, "the last row has no action, and is left out"))

@@ -9,6 +9,7 @@ import numpy as np
 
 from evoscene_pipeline.sources.lerobot.meta import Meta
 from evoscene_pipeline.sources.recording import BadInput, Recording, dimensions, numbered, task_from_name
+from evoscene_schemas.robot import Dimension, Kind
 from evoscene_schemas.rows import Rows
 
 ARMS = ("left_arm", "left_gripper", "right_arm", "right_gripper")
@@ -40,6 +41,8 @@ def adapt(meta: Meta, recording: Recording) -> Recording:
         numbers = signals[key][:, 0].tolist() if key in signals else [-1] * len(recording.rows.usable)
         return [meta.tasks.get(number, "").strip() for number in numbers]
 
+    if meta.rival_tasks:
+        raise BadInput(f"{meta.tasks_file} gives task_index {min(meta.rival_tasks)} several texts. Number them apart")
     for key in signals.keys() & {"quality_index", "coarse_quality_index"}:
         if unknown := set(signals[key][:, 0].tolist()) - meta.tasks.keys():
             raise BadInput(f"{recording.file} has {key} {min(unknown):g}, which the dataset's tasks do not list")
@@ -56,16 +59,17 @@ def adapt(meta: Meta, recording: Recording) -> Recording:
     return replace(
         recording,
         rows=Rows(signals, recording.rows.texts | texts, usable),
-        # Named by body part, so that the state and the action of one joint have one name, in either export.
-        dimensions={
-            key: dimensions(
-                key, numbered(key.removeprefix("observation.state.").removeprefix("action."), values.shape[1])
-            )
-            for key, values in signals.items()
-        },
+        dimensions={key: _dimensions(key, values.shape[1]) for key, values in signals.items()},
         state=tuple(key for key in state if key in signals),
         action=tuple(key for key in action if key in signals),
     )
+
+
+def _dimensions(key: str, width: int) -> tuple[Dimension, ...]:
+    """Named by body part, so that the state and the action of one joint have one name, in either export."""
+    part = key.removeprefix("observation.state.").removeprefix("action.")
+    kind: Kind = "velocity" if part.endswith(".velocities") else "position" if part in (*ARMS, "torso") else "unknown"
+    return dimensions(key, numbered(part, width), (kind,) * width, "Galaxea's format")
 
 
 def _english(text: str) -> str | None:

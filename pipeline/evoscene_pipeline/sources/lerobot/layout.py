@@ -1,9 +1,11 @@
 """Where each LeRobot episode's rows and frames lie."""
 
+import math
+import os
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from evoscene_pipeline.sources.lerobot.meta import Meta, read_episode_table
-from evoscene_pipeline.sources.recording import BadInput, episode_number, reading
+from evoscene_pipeline.sources.recording import BadInput, episode_number, missing, reading
 
 Listed = dict[int, dict[str, Any]]
 
@@ -37,6 +39,7 @@ class Clip:
     file_stop: float | None = None  # Of the last episode in the file.
     rows_before: int = 0  # With no times given: the rows of the episodes before it ...
     rows_in_file: int | None = None  # ... and of all that share the file.
+    shared_with: int | None = None  # An episode to which the metadata gives some of the same frames.
 
 
 @dataclass(frozen=True)
@@ -44,30 +47,37 @@ class Location:
     number: int
     spans: list[Span]
     tasks: list[str]  # As the episode table lists them.
-    clips: dict[str, Clip] = field(default_factory=dict)
+    is_listed: bool
+    filmed: frozenset[str]  # The cameras of which the dataset has any video.
+    clips: dict[str, Clip]  # For every camera, where its video would be.
 
 
-def locate_episodes(meta: Meta) -> tuple[list[Location], tuple[str, ...]]:
-    """The episodes in the data or in the metadata, and notes on where the two differ."""
+def locate_episodes(meta: Meta) -> list[Location]:
+    """The episodes that are in the data or in the metadata."""
     listed = read_episode_table(meta)
     spans = _shared_spans(meta) if meta.shares_files else _own_spans(meta)
-    if not spans:
-        raise BadInput(f"{meta.root} has no Parquet file under data/, only metadata. Copy or download all of it")
-    notes = []
-    if listed and (unlisted := spans.keys() - listed.keys()):
-        notes.append(f"{len(unlisted)} episodes are in the data but not in the metadata, and are included")
+    if not spans and not any(_data_files(meta)):
+        looked_for = _listed_data_file(meta, *next(iter(listed.items()), (0, {})))
+        raise BadInput(f"{meta.root} has only metadata: {missing(looked_for)}. Copy or download all of it")
     for number in listed.keys() - spans.keys():  # Opening these reports what is wrong with the file.
         spans[number] = [Span(_listed_data_file(meta, number, listed[number]), stop=0)]
+    if not spans:
+        raise BadInput(f"no Parquet file of {meta.root} can be read as episodes, and its metadata lists none")
 
-    locations = [Location(n, spans[n], _as_list(listed.get(n, {}).get("tasks"))) for n in sorted(spans)]
-    for key in (key for key, feature in meta.features.items() if feature.dtype == "video"):
-        clips = (_shared_clips if meta.shares_files else _own_clips)(meta, key, listed, spans)
-        if not any(clip.path.exists() for clip in clips.values()):
-            notes.append(f"the camera {key} is declared but has no files, and is left out")
-            continue
-        for location in locations:
-            location.clips[key] = clips[location.number]
-    return locations, tuple(notes)
+    find_clips = _shared_clips if meta.shares_files else _own_clips
+    clips = {key: find_clips(meta, key, listed, spans) for key, feature in meta.features.items() if feature.is_camera}
+    filmed = frozenset(key for key in clips if any(map(os.path.lexists, {clip.path for clip in clips[key].values()})))
+    return [
+        Location(
+            number,
+            spans[number],
+            tasks=_as_list(listed.get(number, {}).get("tasks")),
+            is_listed=number in listed or not listed,
+            filmed=filmed,
+            clips={key: clips[key][number] for key in clips},
+        )
+        for number in sorted(spans)
+    ]
 
 
 def shared_files(meta: Meta, numbers: Container[int]) -> Iterator[Path]:
@@ -75,8 +85,8 @@ def shared_files(meta: Meta, numbers: Container[int]) -> Iterator[Path]:
     for number, row in read_episode_table(meta).items():
         if number in numbers:
             yield _listed_data_file(meta, number, row)
-            videos = (key for key, feature in meta.features.items() if feature.dtype == "video")
-            yield from (_shared_video(meta, key, row) for key in videos)
+            videos = (key for key, feature in meta.features.items() if feature.is_camera)
+            yield from (_shared_video(meta, key, number, row) for key in videos)
 
 
 def _as_list(tasks: object) -> list[str]:
@@ -84,7 +94,7 @@ def _as_list(tasks: object) -> list[str]:
 
 
 def _data_files(meta: Meta) -> list[Path]:
-    top = meta.file(meta.data_template.partition("{")[0] + "_").parent
+    top = meta.inside(meta.data_template.partition("{")[0] + "_").parent
     # A glob for each depth, because `**` does not follow links to folders.
     found = {path for depth in range(3) for path in top.glob("*/" * depth + "[!.]*.parquet")}
     return sorted(path for path in found if meta.root / "meta" not in path.parents)
@@ -93,8 +103,8 @@ def _data_files(meta: Meta) -> list[Path]:
 def _listed_data_file(meta: Meta, number: int, row: dict[str, Any]) -> Path:
     if meta.shares_files:
         chunk, file = (int(row.get(f"data_{part}_index") or 0) for part in ("chunk", "file"))
-        return meta.file(meta.data_template, chunk_index=chunk, file_index=file)
-    return meta.file(meta.data_template, episode_chunk=number // meta.chunk_size, episode_index=number)
+        return meta.data_file(number, chunk, file)
+    return meta.data_file(number)
 
 
 def _own_spans(meta: Meta) -> dict[int, list[Span]]:
@@ -126,14 +136,16 @@ def _own_clips(meta: Meta, key: str, _: Listed, spans: dict[int, list[Span]]) ->
     clips = {}
     for number, (span,) in spans.items():
         folder = re.fullmatch(r"chunk-(\d+)", span.path.parent.name)
-        chunk = int(folder[1]) if folder else number // meta.chunk_size
-        clips[number] = Clip(meta.file(meta.video_template, episode_chunk=chunk, episode_index=number, video_key=key))
+        clips[number] = Clip(meta.video_file(key, number, int(folder[1]) if folder else None))
+    owners = {clip.path: number for number, clip in clips.items()}
+    if len(owners) < len(clips):
+        raise BadInput(f"{meta.root}/meta/info.json has a video_path that gives several episodes one file. Correct it")
     return clips
 
 
-def _shared_video(meta: Meta, key: str, row: dict[str, Any]) -> Path:
+def _shared_video(meta: Meta, key: str, number: int, row: dict[str, Any]) -> Path:
     chunk, file = (int(_video_field(row, key, f"{part}_index") or 0) for part in ("chunk", "file"))
-    return meta.file(meta.video_template, chunk_index=chunk, file_index=file, video_key=key)
+    return meta.video_file(key, number, chunk, file)
 
 
 def _video_field(row: dict[str, Any], key: str, name: str) -> float | None:
@@ -144,7 +156,7 @@ def _shared_clips(meta: Meta, key: str, listed: Listed, spans: dict[int, list[Sp
     """Each camera moves to its next file on its own, and each file starts at time 0."""
     by_file = defaultdict(list)
     for number in sorted(spans):
-        by_file[_shared_video(meta, key, listed.get(number, {}))].append(number)
+        by_file[_shared_video(meta, key, number, listed.get(number, {}))].append(number)
     clips = {}
     for path, numbers in by_file.items():
         starts, stops = (
@@ -155,8 +167,25 @@ def _shared_clips(meta: Meta, key: str, listed: Listed, spans: dict[int, list[Sp
         file_stop = max((stop for stop in stops.values() if stop is not None), default=None)
         lengths = [sum((span.stop or 0) - span.start for span in spans[number]) for number in numbers]
         total = sum(lengths) if len(numbers) > 1 else None
+        rivals = _overlaps(starts, stops, dict(zip(numbers, lengths, strict=True)), meta.fps)
         for number, before in zip(numbers, np.cumsum([0, *lengths]).tolist(), strict=False):
             start = starts[number]
             after = None if start is None else following.get(start)
-            clips[number] = Clip(path, start, stops[number], after, file_stop, before, total)
+            clips[number] = Clip(path, start, stops[number], after, file_stop, before, total, rivals.get(number))
     return clips
+
+
+def _overlaps(
+    starts: dict[int, float | None], stops: dict[int, float | None], rows: dict[int, int], fps: float | None
+) -> dict[int, int]:
+    """For each episode of one video that claims another's frames, that other."""
+    period, rivals = 1 / (fps or math.inf), dict[int, int]()
+    reach, reached_by = -math.inf, 0
+    for start, number in sorted((start, number) for number, start in starts.items() if start is not None):
+        if start < reach - period / 2 - 1e-6:
+            rivals |= {number: reached_by, reached_by: number}
+        # A stale end or a wrong rate must not refuse sound episodes, so the nearer end counts.
+        ends = [end for end in (stops[number], start + rows[number] * period if fps else None) if end is not None]
+        if (end := max(min(ends, default=start), start + period + 1e-3)) > reach:
+            reach, reached_by = end, number
+    return rivals

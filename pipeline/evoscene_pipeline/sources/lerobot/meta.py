@@ -1,14 +1,20 @@
 """A LeRobot dataset's `meta` folder."""
 
-from collections.abc import Iterator
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import pyarrow.parquet as pq
 
-from evoscene_pipeline.sources.recording import MAX_SIGNAL_WIDTH, BadInput, Place, reading
+from evoscene_pipeline.sources.lerobot.features import Feature, read_feature, with_modality
+from evoscene_pipeline.sources.recording import BadInput, Place, reading
 from evoscene_pipeline.sources.text import read_json, read_lines
+from evoscene_schemas.robot import words
 
 _V2_PATHS = (
     "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
@@ -20,12 +26,9 @@ _V3_PATHS = (
 )
 
 
-@dataclass(frozen=True)
-class Feature:
-    dtype: str
-    names: tuple[str, ...]
-    details: dict[str, Any]  # Of a video or an image.
-    is_depth: bool
+_HELD_OUT_WORDS = {"test", "val", "valid", "validation", "eval", "evaluation"}
+_KNOWN_FILES = ("episodes", "stats", "tasks.")
+LARGEST_TEXT_TABLE = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -40,18 +43,44 @@ class Meta:
     video_template: str
     features: dict[str, Feature]
     tasks: dict[int, str]
+    rival_tasks: dict[int, list[str]]  # Numbers that a merge has given to several texts.
+    text_tables: dict[str, dict[int, str]]  # By the column that holds their numbers.
+    used_cameras: frozenset[str]  # As modality.json lists them, if it does.
+    held_out: tuple[Container[int], ...]  # The episodes of each test or validation split.
+    notes: tuple[str, ...]
 
     @property
     def shares_files(self) -> bool:
         """From v3.0 on, a file holds many episodes."""
         return self.version.startswith("v3")
 
-    def file(self, template: str, **fields: int | str) -> Path:
-        with reading(self.root / "meta" / "info.json"):
-            path = PurePosixPath(template.format(**fields))
+    @property
+    def tasks_file(self) -> Path:
+        return _tasks_file(self.root / "meta", self.shares_files)
+
+    def data_file(self, episode: int, chunk: int | None = None, file: int | None = None) -> Path:
+        return self._filled("data_path", self.data_template, episode, chunk, file)
+
+    def video_file(self, key: str, episode: int, chunk: int | None = None, file: int | None = None) -> Path:
+        return self._filled("video_path", self.video_template, episode, chunk, file, video_key=key)
+
+    def inside(self, name: str) -> Path:
+        path = PurePosixPath(name)
         if path.is_absolute() or ".." in path.parts:
             raise BadInput(f"{self.root}/meta/info.json names a file outside the dataset: {path}")
         return self.root / path
+
+    def _filled(self, entry: str, template: str, episode: int, chunk: int | None, file: int | None, **key: str) -> Path:
+        """Writers use either version's names for the fields."""
+        chunk, file = episode // self.chunk_size if chunk is None else chunk, episode if file is None else file
+        fields = {"chunk_index": chunk, "episode_chunk": chunk, "file_index": file, "episode_file": file, **key}
+        try:
+            return self.inside(template.format(episode_index=episode, **fields))
+        except (KeyError, IndexError, ValueError, AttributeError, TypeError):
+            raise BadInput(
+                f"{self.root}/meta/info.json has the {entry} {template!r}, which cannot be filled in. Use only the "
+                f"fields episode_index, {', '.join(fields)}"
+            ) from None
 
 
 def read_meta(place: Place) -> Meta:
@@ -61,9 +90,12 @@ def read_meta(place: Place) -> Meta:
         version = "v" + str(info["codebase_version"]).strip().lstrip("vV")
         if not version.startswith(("v2", "v3")):
             raise BadInput(f"{path} is LeRobot {version}, and v2.0, v2.1 and v3.0 can be read. Convert it to one")
+        if (storage := info.get("storage_format")) not in (None, "lerobot", "parquet"):
+            raise BadInput(f"{path} has the storage_format {storage!r}. Use a copy in LeRobot's Parquet and MP4 files")
         data, video = _V3_PATHS if version.startswith("v3") else _V2_PATHS
-        groups = _modality_names(path.with_name("modality.json"))
-        robot = str(info.get("robot_type") or "unknown")
+        features = {key: read_feature(key, entry) for key, entry in info["features"].items() if isinstance(entry, dict)}
+        features, used_cameras, notes = _with_modality_file(path.with_name("modality.json"), features)
+        robot, tasks = str(info.get("robot_type") or "unknown"), _tasks(_tasks_file(path.parent, version >= "v3"))
         return Meta(
             root=place.path,
             name=place.label.name,
@@ -73,8 +105,13 @@ def read_meta(place: Place) -> Meta:
             chunk_size=int(info.get("chunks_size") or 1000),
             data_template=info.get("data_path") or data,
             video_template=info.get("video_path") or video,
-            features={key: _feature(key, entry, groups.get(key, ())) for key, entry in info["features"].items()},
-            tasks=_tasks(path.parent),
+            features=features,
+            tasks={number: texts[0] for number, texts in tasks.items()},
+            rival_tasks={number: texts for number, texts in tasks.items() if len(texts) > 1},
+            text_tables=_text_tables(path.parent),
+            used_cameras=used_cameras,
+            held_out=tuple(_held_out(path, info.get("splits"))),
+            notes=notes,
         )
 
 
@@ -83,25 +120,49 @@ def read_episode_table(meta: Meta) -> dict[int, dict[str, Any]]:
     folder = meta.root / "meta"
     if not meta.shares_files:
         path = folder / "episodes.jsonl"
-        return dict(read_lines(path, lambda line: (int(line["episode_index"]), line))) if path.exists() else {}
-    episodes = {}
+        return _by_number(
+            path, read_lines(path, lambda line: (int(line["episode_index"]), line)) if path.exists() else []
+        )
+    episodes = []
     for path in sorted((folder / "episodes").rglob("[!.]*.parquet")):
         with reading(path):
             file = pq.ParquetFile(path)
             for row in file.read([key for key in file.schema_arrow.names if not key.startswith("stats/")]).to_pylist():
                 # Some writers join the parts of a column's name with underscores.
-                episodes[int(row["episode_index"])] = {key.replace("/", "_"): value for key, value in row.items()}
-    return episodes
+                episodes.append((int(row["episode_index"]), {key.replace("/", "_"): cell for key, cell in row.items()}))
+    return _by_number(folder / "episodes", episodes)
 
 
-def _tasks(folder: Path) -> dict[int, str]:
-    if (path := folder / "tasks.parquet").exists():
+def _by_number(path: Path, episodes: Iterable[tuple[int, dict[str, Any]]]) -> dict[int, dict[str, Any]]:
+    found: dict[int, dict[str, Any]] = {}
+    for number, row in episodes:
+        first = found.setdefault(number, row)
+        if any(first.get(key) != cell for key, cell in row.items() if key == "tasks" or key.startswith("videos_")):
+            raise BadInput(f"{path} lists episode {number} twice, with other tasks or videos. Keep the right one")
+    return found
+
+
+def _tasks_file(folder: Path, prefers_parquet: bool) -> Path:
+    """Converting between versions can leave both."""
+    paths = [folder / "tasks.parquet", folder / "tasks.jsonl"][:: 1 if prefers_parquet else -1]
+    return next((path for path in paths if path.exists()), paths[0])
+
+
+def _tasks(path: Path) -> dict[int, list[str]]:
+    """The different texts for each number."""
+    if not path.exists():
+        return {}
+    if path.suffix == ".parquet":
         with reading(path):
             columns = pq.ParquetFile(path).read().to_pydict()
-            texts = columns["task"] if "task" in columns else columns["__index_level_0__"]
-            return {int(number): _text(text) for number, text in zip(columns["task_index"], texts, strict=True)}
-    path = folder / "tasks.jsonl"
-    return dict(read_lines(path, lambda line: (int(line["task_index"]), _text(line["task"])))) if path.exists() else {}
+            texts = columns["__index_level_0__" if "__index_level_0__" in columns and "task" not in columns else "task"]
+            pairs = [(int(number), _text(text)) for number, text in zip(columns["task_index"], texts, strict=True)]
+    else:
+        pairs = read_lines(path, lambda line: (int(line["task_index"]), _text(line["task"])))
+    tasks = defaultdict(list)
+    for number, text in dict.fromkeys(pairs):
+        tasks[number].append(text)
+    return tasks
 
 
 def _text(task: object) -> str:
@@ -110,48 +171,45 @@ def _text(task: object) -> str:
     return task or ""
 
 
-def _feature(key: str, entry: dict[str, Any], group_names: tuple[str, ...]) -> Feature:
-    details = (entry.get("video_info") or {}) | (entry.get("info") or {})
-    flagged = details.get("is_depth_map") or details.get("video.is_depth_map")
-    names = tuple(_flattened(entry.get("names")))
-    if group_names and len({name.rstrip("0123456789") for name in names}) <= 1:
-        names = group_names  # They say more than `action_0`, `action_1`, ...
-    # Many writers leave the flag false on their depth maps.
-    named = "depth" in key.lower() and not any(word in key.lower() for word in ("rgb", "color"))
-    dtype = str(entry.get("dtype")).strip().lower()
-    if ".images." in key and dtype != "image":
-        dtype = "video"  # Whatever else it says, a camera is looked for, and never passed over in silence.
-    return Feature(dtype, names, details, bool(flagged) or named)
+def _text_tables(folder: Path) -> dict[str, dict[int, str]]:
+    """Any other table of numbers and texts, such as subtasks.parquet. A file that is not one is passed over."""
+    tables = {}
+    for path in sorted([*folder.glob("[!.]*.parquet"), *folder.glob("[!.]*.jsonl")]):
+        with suppress(BadInput), reading(path):
+            if path.name.startswith(_KNOWN_FILES) or path.stat().st_size > LARGEST_TEXT_TABLE:
+                continue
+            rows = pq.ParquetFile(path).read().to_pylist() if path.suffix == ".parquet" else read_lines(path, dict)
+            number = next(key for key, value in rows[0].items() if isinstance(value, int) and "index" in words(key))
+            texts = [key for key, value in rows[0].items() if isinstance(value, str)]
+            text = min(texts, key=lambda key: key not in ("task", number.removesuffix("_index"), "__index_level_0__"))
+            if number not in ("task_index", "frame_index", "index"):
+                tables[number] = {int(row[number]): _text(row[text]) for row in rows}
+    return tables
 
 
-def _flattened(names: object) -> Iterator[str]:
-    """Names come as a list, a list in a list, a dict of lists, a dict of positions, or not at all."""
-    if isinstance(names, dict):
-        by_position = all(isinstance(value, int) for value in names.values())
-        names = sorted(names, key=names.__getitem__) if by_position else list(names.values())
-    if isinstance(names, list):
-        for name in names:
-            yield from _flattened(name)
-    elif names is not None:
-        yield str(names)
-
-
-def _modality_names(path: Path) -> dict[str, tuple[str, ...]]:
-    """GR00T's datasets say here which values belong to which limb."""
+def _with_modality_file(
+    path: Path, features: dict[str, Feature]
+) -> tuple[dict[str, Feature], frozenset[str], tuple[str, ...]]:
+    """The features with what it adds, the cameras that it lists, and a note if it cannot be understood."""
     if not path.exists():
-        return {}
-    with reading(path):
-        modality, names = read_json(path), {}
-        for kind, key in (("state", "observation.state"), ("action", "action")):
-            parts = {
-                name: part for name, part in modality.get(kind, {}).items() if part.get("original_key", key) == key
-            }
-            found = {
-                position: name if part["end"] - part["start"] == 1 else f"{name}[{position - part['start']}]"
-                for name, part in parts.items()
-                for position in range(part["start"], min(part["end"], MAX_SIGNAL_WIDTH))
-            }
-            names[key] = tuple(
-                found.get(position, f"{key}[{position}]") for position in range(max(found, default=-1) + 1)
-            )
-        return names
+        return features, frozenset(), ()
+    try:
+        with reading(path):
+            modality = read_json(path)
+            videos = modality.get("video", {}).items()
+            cameras = frozenset(entry.get("original_key") or f"observation.images.{name}" for name, entry in videos)
+            return with_modality(features, modality), cameras, ()
+    except BadInput:
+        return features, frozenset(), ("meta/modality.json is not in GR00T's form, and is not used",)
+
+
+def _held_out(path: Path, splits: object) -> Iterator[Container[int]]:
+    for name, episodes in (splits if isinstance(splits, dict) else {}).items():
+        if not _HELD_OUT_WORDS.intersection(words(name)):
+            continue
+        if isinstance(episodes, list) and all(isinstance(number, int) for number in episodes):
+            yield frozenset(episodes)
+        elif span := re.fullmatch(r"\s*(\d*)\s*:\s*(\d*)\s*", str(episodes)):
+            yield range(int(span[1] or 0), int(span[2] or sys.maxsize))
+        elif episodes:
+            raise BadInput(f'{path} gives its {name} split as {episodes!r}. Write its episodes as "START:STOP"')

@@ -1,5 +1,7 @@
 """Which video frame belongs to which row. Where that cannot be known, the episode is refused."""
 
+from typing import NamedTuple
+
 import numpy as np
 from jaxtyping import Float, Int
 
@@ -7,34 +9,64 @@ from evoscene_pipeline.sources.lerobot.layout import Clip
 from evoscene_pipeline.sources.recording import BadInput
 
 SAME_RATE = 0.02  # Rates closer than this are one rate, measured twice.
+ON_A_FRAME = 0.1  # Of a frame's time. Timestamps that were counted, and not read from a clock, are far nearer.
 
 Seconds = Float[np.ndarray, " _"]
 
 
-def pair(camera: str, clip: Clip, video: Seconds, rows: Seconds) -> Int[np.ndarray, " rows"]:
-    """For each row, the position of its frame in the file."""
-    period = _period(video) or _period(rows)
-    windows = _windows(camera, clip, np.append(video, video[-1] + period), len(rows))
-    for window in windows:
-        if len(window) == len(rows):
-            return np.array(window)
-    window, row_period = windows[0], _period(rows)
-    mismatch = f"{clip.path} has {len(window)} frames for {camera}, but the episode has {len(rows)} rows"
-    # Nearly equal counts mean lost frames, whatever rates the two claim.
-    if abs(period - row_period) <= SAME_RATE * period or abs(len(window) - len(rows)) <= max(1, SAME_RATE * len(rows)):
-        raise BadInput(mismatch)
-    if len(window) < 2 or not (np.diff(rows) > 0).all():
-        raise BadInput(f"{mismatch}, and its timestamps do not rise, so they cannot be paired by time")
+class RowClock(NamedTuple):
+    seconds: Seconds
+    flaw: str | None = None  # Why they cannot say which of a video's frames are left over.
 
+
+class Pairing(NamedTuple):
+    frames: Int[np.ndarray, " rows"]  # For each row, the position of its frame in the file.
+    by_time: bool
+
+
+def pair(camera: str, clip: Clip, video: Seconds, clock: RowClock) -> Pairing:
+    if clip.shared_with is not None:
+        raise BadInput(
+            f"the metadata gives the same frames of {clip.path} to this episode and to episode{clip.shared_with}, as "
+            "a faulty merge does. Correct the video's file and times there"
+        )
+    rows = clock.seconds
+    period, row_period = _period(video) or _period(rows), _period(rows)
+    windows = _windows(camera, clip, np.append(video, video[-1] + period), len(rows))
+    window = next((window for window in windows if len(window) == len(rows)), windows[0])
+    mismatch = f"{clip.path} has {len(window)} frames for {camera}, but the episode has {len(rows)} rows"
+    if not window:
+        raise BadInput(mismatch)
     shown = video[window.start : window.stop] - video[window.start]
-    slack = max(period, row_period)
-    fits = rows[0] >= 0 and rows[-1] <= shown[-1] + period / 2
-    if not fits and abs(shown[-1] - (rows[-1] - rows[0])) <= 1.5 * slack:
-        rows = rows - rows[0]  # The two cover the same stretch, whatever clock the rows were stamped by.
+    same_rate = len(rows) == 1 or abs(period - row_period) <= SAME_RATE * period
     frames = _nearest(shown, rows)
+    misses = np.abs(shown[frames] - rows)
+
+    if len(window) == len(rows):
+        # One row lost and another repeated leave the counts equal.
+        is_edited = same_rate and misses.max() <= ON_A_FRAME * period and (np.diff(frames) >= 0).all()
+        if is_edited and frames[-1] == len(rows) - 1 and (np.diff(frames) == 0).any():
+            return Pairing(window.start + frames, by_time=True)
+        return Pairing(np.array(window), by_time=False)
+    if not (np.diff(rows) > 0).all():
+        raise BadInput(f"{mismatch}, and its timestamps do not rise, so they cannot be paired by time")
+    spans = f"the rows run from {rows[0]:.2f} to {rows[-1]:.2f} s, the video {shown[-1]:.2f} s"
+    is_inside = rows[0] >= -period / 2 and rows[-1] <= shown[-1] + period / 2
+    slack = max(period, row_period)
+    if same_rate:
+        if clock.flaw:
+            raise BadInput(f"{mismatch}, and {clock.flaw}, so they cannot be paired by time")
+        # A video that ends early has lost frames, and nothing says where.
+        if not is_inside or np.median(misses) > ON_A_FRAME * period:
+            raise BadInput(f"{mismatch}, and their timestamps do not match: {spans}")
+    elif len(window) < 2 or abs(len(window) - len(rows)) <= max(1, SAME_RATE * len(rows)):
+        raise BadInput(mismatch)  # Nearly equal counts mean lost frames, whatever rates the two claim.
+    elif not is_inside and abs(shown[-1] - (rows[-1] - rows[0])) <= 1.5 * slack:
+        rows = rows - rows[0]  # The two cover the same stretch, whatever clock the rows were stamped by.
+        frames = _nearest(shown, rows)
     if np.abs(shown[frames] - rows).max() > 1.01 * slack:
-        raise BadInput(f"{mismatch}; the rows run from {rows[0]:.2f} to {rows[-1]:.2f} s, the video {shown[-1]:.2f} s")
-    return window.start + frames
+        raise BadInput(f"{mismatch}, and some rows have no frame near their timestamp: {spans}")
+    return Pairing(window.start + frames, by_time=True)
 
 
 def _windows(camera: str, clip: Clip, edges: Seconds, rows: int) -> list[range]:

@@ -1,21 +1,27 @@
 """LeRobot's cameras: videos, or images inside the Parquet files, for colour or for depth."""
 
+import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from evoscene_pipeline.sources import stills, video
+from evoscene_pipeline.sources.lerobot.columns import nested_numbers
+from evoscene_pipeline.sources.lerobot.features import Feature
 from evoscene_pipeline.sources.lerobot.layout import Clip, Span
-from evoscene_pipeline.sources.lerobot.meta import Feature, Meta
-from evoscene_pipeline.sources.lerobot.pairing import pair
+from evoscene_pipeline.sources.lerobot.meta import Meta
+from evoscene_pipeline.sources.lerobot.pairing import Pairing, RowClock, pair
 from evoscene_pipeline.sources.recording import BadInput, reading
 from evoscene_schemas.images import MILLIMETRES_PER_METRE
 
 TOP_DEPTH_CODE = 4095
+PER_METRE = {"m": 1, "mm": MILLIMETRES_PER_METRE}
 
 
 @dataclass(frozen=True)
@@ -23,23 +29,34 @@ class Video:
     key: str
     feature: Feature
     clip: Clip
-    row_seconds: Float[np.ndarray, " rows"]
+    clock: RowClock
+    is_depth: bool = False
 
     @property
     def files(self) -> tuple[Path]:
         return (self.clip.path,)
 
-    def check(self) -> None:
-        self._frames(exact=False)
+    def check(self) -> str | None:
+        is_turned = video.timeline(self.clip.path, exact=False).turn != video.Turn()
+        remarks = ["turned upright, as its rotation says"] * is_turned
+        if self._pairing().by_time:
+            remarks.append("paired with the rows by their timestamps")
+        return f"the video of {self.key} is {' and '.join(remarks)}" if remarks else None
 
     def read(self, rows: range) -> Iterator[np.ndarray]:
-        wanted = self._frames(exact=True)[rows.start : rows.stop]
-        if self.feature.is_depth:
+        wanted = self._pairing(exact=True).frames[rows.start : rows.stop]
+        if self.is_depth:
             return map(self._metres, video.decode(self.clip.path, wanted, None))
         return video.decode(self.clip.path, wanted, "rgb24")
 
-    def _frames(self, exact: bool) -> Int[np.ndarray, " rows"]:
-        return pair(self.key, self.clip, video.timeline(self.clip.path, exact=exact).seconds, self.row_seconds)
+    def _pairing(self, exact: bool = False) -> Pairing:
+        """Reads the whole file only if the times of its frames matter."""
+        if not exact:
+            with suppress(BadInput):
+                quick = pair(self.key, self.clip, video.timeline(self.clip.path, exact=False).seconds, self.clock)
+                if not quick.by_time:
+                    return quick
+        return pair(self.key, self.clip, video.timeline(self.clip.path, exact=True).seconds, self.clock)
 
     def _metres(self, codes: np.ndarray) -> Float[np.ndarray, "height width"]:
         if codes.dtype != np.uint16 or codes.ndim != 2 or codes.max() > TOP_DEPTH_CODE:
@@ -60,6 +77,8 @@ class ParquetImages:
     feature: Feature
     meta: Meta
     spans: Sequence[Span]
+    rows: int
+    is_depth: bool = False
 
     @property
     def files(self) -> list[Path]:
@@ -69,6 +88,14 @@ class ParquetImages:
         """Each row holds its own image."""
 
     def read(self, rows: range) -> Iterator[np.ndarray]:
+        pictures = self._pictures(rows)
+        if self.is_depth:
+            return map(self._metres, pictures)
+        return stills.from_arrays(
+            self.files[0], pictures, self.rows, lambda row: next(self._pictures(range(row, row + 1)))
+        )
+
+    def _pictures(self, rows: range) -> Iterator[np.ndarray]:
         passed = 0
         for span in self.spans:
             # A small buffer, or Arrow reads a whole column of images before it gives the first.
@@ -79,28 +106,40 @@ class ParquetImages:
                     yield self._pixels(span.path, cell, row)
                 passed += len(held)
 
-    def _cells(self, file: pq.ParquetFile, wanted: range) -> Iterator[object]:
+    def _cells(self, file: pq.ParquetFile, wanted: range) -> Iterator[pa.Array]:
+        """An array of one value for each row."""
         row = 0
         for group in range(file.num_row_groups if wanted else 0):
             if row + (size := file.metadata.row_group(group).num_rows) <= wanted.start:
                 row += size
                 continue
             for batch in file.iter_batches(8, [group], [self.key], use_threads=False):
-                yield from batch[0][max(wanted.start - row, 0) : wanted.stop - row].to_pylist()
+                for position in range(max(wanted.start - row, 0), min(wanted.stop - row, len(batch))):
+                    yield batch[self.key][position : position + 1]
                 if (row := row + len(batch)) >= wanted.stop:
                     return
 
-    def _pixels(self, path: Path, cell: object, row: int) -> np.ndarray:
-        if isinstance(cell, dict) and cell.get("bytes") is None and cell.get("path"):
-            path = self.meta.file("{name}", name=cell["path"])
+    def _pixels(self, path: Path, cell: pa.Array, row: int) -> np.ndarray:
+        if (numbers := nested_numbers(cell)) is not None:
+            is_flat = numbers.ndim == 2 and numbers.size == math.prod(self.feature.shape)
+            return numbers.reshape(self.feature.shape) if is_flat else numbers[0]
+        value = cell[0].as_py()
+        if isinstance(value, dict):
+            value = value.get("bytes") or value.get("path")
+        if isinstance(value, str):
+            path = self.meta.inside(value)
             with reading(path):
-                cell = path.read_bytes()
-        encoded = cell.get("bytes") if isinstance(cell, dict) else cell
-        image = stills.open_image(path, encoded if isinstance(encoded, bytes) else b"", row)
-        if not self.feature.is_depth:
-            return stills.to_rgb(path, image, row)
-        depth = stills.to_array(path, image, row)
+                value = path.read_bytes()
+        image = stills.open_image(path, value if isinstance(value, bytes) else b"", row)
+        return stills.to_array(path, image, row) if self.is_depth else stills.to_rgb(path, image, row)
+
+    def _metres(self, depth: np.ndarray) -> Float[np.ndarray, "height width"]:
+        depth = depth.squeeze()
         if depth.ndim != 2 or depth.itemsize == 1:
-            raise BadInput(f"{path} holds {self.key} as an 8-bit picture, which has no unit. Omit --sensor-depth")
+            raise BadInput(
+                f"{self.files[0]} holds {self.key} as an 8-bit picture, which has no unit. Omit --sensor-depth"
+            )
         unit = self.feature.details.get("depth_unit") or ("m" if depth.dtype.kind == "f" else "mm")
-        return depth / {"m": 1, "mm": MILLIMETRES_PER_METRE}[unit]
+        if unit not in PER_METRE:
+            raise BadInput(f"{self.key} has the depth_unit {unit!r}, and only {', '.join(PER_METRE)} are known")
+        return depth / PER_METRE[unit]

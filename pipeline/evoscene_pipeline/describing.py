@@ -1,0 +1,188 @@
+"""The one description of a store's robot, from the store, the sources and the flags. It refuses what must not mix."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from evoscene_pipeline import evidence, kinds, workspace
+from evoscene_pipeline.changes import released_shards
+from evoscene_pipeline.evidence import Signs
+from evoscene_pipeline.request import Request
+from evoscene_pipeline.survey import Form, Offer, Survey, difference
+from evoscene_schemas import mixing
+from evoscene_schemas.errors import EvoSceneError
+from evoscene_schemas.folder import Folder
+from evoscene_schemas.index import Index
+from evoscene_schemas.manifest import Flags, Manifest, Settings
+from evoscene_schemas.mixing import Conflict, Description, Extents
+from evoscene_schemas.robot import Robot, Signals, combined
+
+STORE = "the store"
+_APART = "Build them into separate stores"
+REMEDIES = {
+    "rates": f"{_APART}. If a stated rate is only a label, give the true one with --fps N. To mix them anyway, pass "
+    "--mix rates",
+    "units": f"Convert one of them, or {_APART.lower()}. To mix them anyway, pass --mix units",
+    "names": f"{_APART}, or choose other columns with --state and --action. If they mean the same, pass --mix names",
+    "kinds": f"{_APART}. If they are of one kind, say which, as in --kind 0-5=velocity or --kind 0-5=position",
+}
+
+
+@dataclass(frozen=True)
+class Described:
+    """These become the manifest's fields of the same names."""
+
+    settings: Settings
+    robot: Robot
+    texts: tuple[str, ...]
+    flags: Flags
+    found_signals: Signals
+
+
+@dataclass(frozen=True)
+class _Member:
+    """The store, or some like episodes of the sources."""
+
+    owner: str
+    views: tuple[str, ...]
+    robot: Robot  # With what is declared or shown by the numbers.
+    texts: tuple[str, ...]
+    is_new: bool = False
+
+    def description(self, flags: Flags) -> Description:
+        state, action = (
+            [dimension for key in keys for dimension in kinds.decided(key, self.robot.signals[key], flags)]
+            for keys in (self.robot.state, self.robot.action)
+        )
+        return Description(self.owner, state, action)
+
+
+def describe(folder: Folder, base: Manifest | None, survey: Survey, settings: Settings, request: Request) -> Described:
+    """`folder` holds `base`."""
+    base = base if base and base.episodes else None
+    added = [offer for name, offer in survey.offers.items() if not base or name not in base.episode_by_name]
+    members = [*([_store(folder, base, settings, request)] if base else []), *_sources(survey, added)]
+    if not members:
+        raise EvoSceneError("No episode is left to build.")
+    earlier = base.flags if base else Flags()
+    common = _common(members, is_named=bool(request.corrections.robot or earlier.robot))
+    flags = request.corrections.applied_to(earlier, common.robot).replace(
+        instruction=request.choices.instruction, keep_unqualified=request.choices.keep_unqualified
+    )
+    _refuse(mixing.meaning_conflict([member.description(flags) for member in members], flags.mix))
+    if base:
+        _check_earlier_flags_fit(members, flags, request)
+    if (added or request.corrections.fps) and "rates" not in flags.mix:
+        _refuse(mixing.rate_conflict(_rates(base, added, flags, request)))
+    signals = {key: kinds.decided(key, found, flags) for key, found in common.robot.signals.items()}
+    robot = common.robot.replace(name=flags.robot or common.robot.name, signals=signals)
+    if not base or added or (robot.state, robot.action) != (base.robot.state, base.robot.action):
+        extents = list(_extents(folder if base else None, robot, added))  # This also checks that the values are finite.
+        if "units" not in flags.mix:
+            _refuse(mixing.unit_conflict(extents, common.description(flags)))
+    return Described(settings.replace(views=common.views), robot, common.texts, flags, common.robot.signals)
+
+
+def _refuse(conflict: Conflict | None) -> None:
+    if conflict:
+        raise EvoSceneError(f"{conflict.text}. {REMEDIES[conflict.topic]}.")
+
+
+def _store(folder: Folder, base: Manifest, settings: Settings, request: Request) -> _Member:
+    state, action = request.choices.state, request.choices.action
+    base.robot.dimensions((*state, *action))  # Refuses a column that it lacks.
+    if settings.instruction not in base.texts:
+        raise EvoSceneError(
+            f"--instruction {settings.instruction} is not among the text columns: {', '.join(base.texts)}."
+        )
+    robot = base.robot.replace(signals=base.found_signals or base.robot.signals, state=state, action=action)
+    if state != base.robot.state:  # The numbers were compared with the old one.
+        robot = robot.replace(signals=kinds.without_evidence(robot.signals))
+        indexed = released_shards(base)
+        shards, index = [shard for shard in base.shards if shard.number in indexed], Index(folder, base)
+        episodes = (next(index.source_rows(shards[position])) for position in evidence.spread_out(len(shards)))
+        signs = [evidence.gather(rows.signals, robot.signals, state) for rows in episodes]
+        robot = robot.replace(signals=kinds.with_evidence(robot, signs))
+    return _Member(STORE, base.settings.views, robot, base.texts)
+
+
+def _sources(survey: Survey, added: Sequence[Offer]) -> Iterator[_Member]:
+    """One for each source. A merged one can have episodes of positions and episodes of deltas, and then gives two."""
+    by_source: dict[tuple[str, Form], list[Offer]] = defaultdict(list)
+    for offer in survey.offers.values():
+        by_source[offer.episode.source, offer.scan.form].append(offer)
+    growing, seen = {offer.episode.source for offer in added}, set()
+    for (source, form), offers in by_source.items():
+        signs = {offer.episode.name: offer.scan.signs for offer in offers if offer.scan.signs}
+        if not signs and (form, source in growing) in seen:
+            continue
+        seen.add((form, source in growing))
+        by_sign = [
+            {name: found for name, found in signs.items() if _mostly(found, form, way)} for way in ("state", "change")
+        ]
+        groups = {next(iter(group)): group for group in by_sign} if all(by_sign) else {source: signs}
+        for owner, group in groups.items():
+            robot = form.robot()
+            robot = robot.replace(signals=kinds.with_evidence(robot, list(group.values())))
+            yield _Member(owner, form.views, robot, form.texts, is_new=source in growing)
+
+
+def _mostly(signs: Signs, form: Form, way: str) -> bool:
+    """Whether most of the action's moving dimensions track the state in this way."""
+    shown: list[str] = [sign.tracks for key in form.action for sign in signs.get(key, ()) if sign.tracks != "untested"]
+    return 3 * shown.count(way) > 2 * len(shown)
+
+
+def _common(members: Sequence[_Member], is_named: bool) -> _Member:
+    """The views and the robot that all agree on, and the signals and texts that all of them have."""
+    first = members[0]
+    robot, texts = first.robot, first.texts
+    for member in members[1:]:
+        other = member.robot.replace(name=None) if is_named else member.robot
+        if cause := difference(member.views, other, first.views, robot):
+            raise EvoSceneError(
+                f"{member.owner} cannot share a store with {first.owner}: {cause}. Or build it into its own --out."
+            )
+        shared = {key: found for key, found in robot.signals.items() if len(other.signals.get(key, ())) == len(found)}
+        signals = {key: combined(found, other.signals[key]) for key, found in shared.items()}
+        robot = robot.replace(name=robot.name or other.name, signals=signals)
+        texts = tuple(key for key in texts if key in member.texts)
+    return _Member(first.owner, first.views, robot, texts)
+
+
+def _check_earlier_flags_fit(members: Sequence[_Member], flags: Flags, request: Request) -> None:
+    """What was said of the store's sources must not hide that a new one is different."""
+    store, said = members[0], request.corrections
+    now = flags.replace(
+        kinds=flags.kinds if said.kinds or said.velocities else {}, names=flags.names if said.names else {}
+    )
+    flagged, found = store.description(flags), store.description(now)
+    filled = Description(STORE, combined(found.state, flagged.state), combined(found.action, flagged.action))
+    for description in (member.description(now) for member in members if member.is_new):
+        if mixing.meaning_conflict([filled, description], flags.mix):
+            _refuse(mixing.meaning_conflict([flagged, description], flags.mix))
+
+
+def _rates(base: Manifest | None, added: Sequence[Offer], flags: Flags, request: Request) -> dict[float, str]:
+    if isinstance(request.corrections.fps, float):
+        return {}
+    stored = {episode.fps for episode in base.kept_episodes} if base else set()
+    rates = {flags.fps or rate: STORE for rate in stored}
+    # An earlier --fps speaks for the rates that were stated then, and for no other.
+    rates |= {offer.episode.fps: offer.episode.name for offer in reversed(added) if offer.episode.fps not in stored}
+    return {rate: owner for rate, owner in rates.items() if rate}
+
+
+def _extents(folder: Folder | None, robot: Robot, added: Sequence[Offer]) -> Iterator[Extents]:
+    if folder and (stored := workspace.committed(folder)):
+        index = Index(folder, stored)
+        spans = {episode.name: index.rows_of(episode) for episode in stored.kept_episodes}
+        yield Extents.of(STORE, spans, index.signals(robot.state), index.signals(robot.action))
+    by_source = defaultdict(list)
+    for offer in added:
+        by_source[offer.episode.source].append(offer)
+    for source, offers in by_source.items():
+        bounds = np.stack([offer.scan.bounds for offer in offers])
+        yield Extents(source, [offer.episode.name for offer in offers], np.abs(bounds).max(axis=1))
