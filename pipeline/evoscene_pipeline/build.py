@@ -80,7 +80,11 @@ def examine(request: Request, base: Manifest | None, settings: Settings, scratch
         request.corrections.removed_episodes or (base.flags.removed_episodes if base else None),
     )
     finder = Finder(
-        request.selection, scratch, ascii((choices.cameras, choices.keep_unqualified, removed)), archives, removed
+        request.selection,
+        scratch,
+        ascii((choices.cameras, choices.keep_unqualified, choices.red_blue, removed)),
+        archives,
+        removed,
     )
     found = survey(finder.find(request.sources), request.selection, choices, settings, base)
     for note in found.notes:

@@ -83,6 +83,9 @@ def build_teachers(
     robot: Annotated[str | None, _option("NAME", "The robot's name, where the sources spell it differently.")] = None,
     arms_only: Annotated[bool, _flag("--arms-only", "Galaxea: leave out the torso and the chassis.")] = False,
     keep_unqualified: Annotated[bool, _flag("--keep-unqualified", "Galaxea: train on unqualified frames.")] = False,
+    red_blue: Annotated[
+        Literal["keep", "swap"] | None, typer.Option(help="For Mobile ALOHA's JPEGs, which do not say which is right.")
+    ] = None,
     sensor_depth: Annotated[bool, _flag("--sensor-depth", "Feed LingBot-Depth the recorded depth.")] = False,
     skip_bad_episodes: Annotated[bool, _flag("--skip-bad-episodes", "Build the rest, and record each skip.")] = False,
     dry_run: Annotated[bool, _flag("--dry-run", "Show what would be built, and its size.")] = False,
@@ -126,6 +129,7 @@ def build_teachers(
                 instruction=instruction,
                 arms_only=arms_only,
                 keep_unqualified=keep_unqualified,
+                red_blue=red_blue,
             ),
             corrections=Corrections.parse(kind or (), velocities, names or (), robot, fps, mix or (), removed_episodes),
             skip_bad_episodes=skip_bad_episodes,

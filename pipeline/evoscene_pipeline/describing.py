@@ -68,8 +68,9 @@ def describe(folder: Folder, base: Manifest | None, survey: Survey, settings: Se
         raise EvoSceneError("No episode is left to build.")
     earlier = base.flags if base else Flags()
     common = _common(members, is_named=bool(request.corrections.robot or earlier.robot))
+    choices = request.choices
     flags = request.corrections.applied_to(earlier, common.robot).replace(
-        instruction=request.choices.instruction, keep_unqualified=request.choices.keep_unqualified
+        instruction=choices.instruction, keep_unqualified=choices.keep_unqualified, red_blue=choices.red_blue
     )
     _refuse(mixing.meaning_conflict([member.description(flags) for member in members], flags.mix))
     if base:

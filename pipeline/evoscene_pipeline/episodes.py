@@ -56,6 +56,22 @@ class OpenEpisode:
             )
 
 
+@dataclass(frozen=True)
+class _Swapped:
+    track: Track
+
+    @property
+    def files(self) -> Sequence[Path]:
+        return self.track.files
+
+    def check(self) -> str:
+        self.track.check()
+        return "red and blue are exchanged"
+
+    def read(self, rows: range) -> Iterator[np.ndarray]:
+        return (pixels[..., ::-1] for pixels in self.track.read(rows))
+
+
 def open_episode(entry: Entry, choices: Choices, settings: Settings) -> OpenEpisode:
     recording = entry.open()
     rows, cameras = recording.rows, map_cameras(recording, choices)
@@ -65,8 +81,9 @@ def open_episode(entry: Entry, choices: Choices, settings: Settings) -> OpenEpis
         state=map_signals("state", recording, choices),
         action=map_signals("action", recording, choices),
     )
-    if "instruction" in recording.doubts and not choices.instruction:
-        raise BadInput(recording.doubts["instruction"])
+    for topic, answer in (("instruction", choices.instruction), ("colours", choices.red_blue)):
+        if topic in recording.doubts and not answer:
+            raise BadInput(recording.doubts[topic])
     for key in (*recording.state, *recording.action):
         if len(rows.signals[key]) != len(rows.usable):
             raise BadInput(
@@ -82,8 +99,10 @@ def open_episode(entry: Entry, choices: Choices, settings: Settings) -> OpenEpis
         raise BadInput(f"there is no depth for {', '.join(blind)}. Omit --sensor-depth, or choose views with --camera")
 
     colours = [recording.cameras[key] for key in cameras.values()]
+    if "colours" in recording.doubts and choices.red_blue == "swap":
+        colours = list(map(_Swapped, colours))
     depths = [recording.depths[key] for key in cameras.values() if settings.sensor_depth]
-    treatments = tuple(remark for track in (*colours, *depths) if (remark := track.check()))
+    treatments = tuple(dict.fromkeys(remark for track in (*colours, *depths) if (remark := track.check())))
     notes = (*recording.notes, *treatments, *left_out(recording, cameras))
     if (texts := rows.texts[settings.instruction]) is not rows.texts["task"] and any(map(is_blank, set(texts))):
         notes += (f"rows with no {settings.instruction} have an empty instruction",)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from evoscene_pipeline.sources.lerobot.galaxea import ARMS
 from evoscene_pipeline.sources.names import USUAL_SIGNALS, VIEWS, own_view, usual_view
 from evoscene_pipeline.sources.recording import BadInput, Recording
+from evoscene_schemas.manifest import RedBlue
 from evoscene_schemas.robot import words
 
 Cameras = tuple[tuple[str, str], ...]  # (view, key)
@@ -22,6 +23,7 @@ class Choices:
     instruction: str | None = None
     arms_only: bool = False
     keep_unqualified: bool = False
+    red_blue: RedBlue | None = None  # Only for files that leave the order of their colours in doubt.
 
 
 def map_cameras(recording: Recording, choices: Choices) -> dict[str, str]:

@@ -58,6 +58,7 @@ class Request:
             action=given.action or action,
             instruction=given.instruction or store.flags.instruction,
             keep_unqualified=given.keep_unqualified or store.flags.keep_unqualified,
+            red_blue=given.red_blue or store.flags.red_blue,
         )
         return replace(self, choices=choices)
 

@@ -112,7 +112,13 @@ def survey(
     for name, dataset, its_scans in zip(names, found.datasets, scans, strict=True):
         parts = _public_parts(dataset.place.label)
         result.opened |= {*parts[:1], *map("/".join, pairwise(parts))}
+        if dataset.is_whole and existing:  # What strays it still has are named again below.
+            result.opened |= {key for key in existing.skipped if key.startswith(f"{name}/") and "." in key[len(name) :]}
         _add_dataset(result, name, dataset, its_scans)
+        for place, message in dataset.strays.items():
+            result.problems[f"{name}/{place.path.relative_to(dataset.place.path)}"] = Problem.at(
+                dataset.place, name, message
+            )
         if dataset.is_whole:
             numbers[name] = {entry.number for entry in dataset.entries}
     for episode in existing.episodes if existing else ():

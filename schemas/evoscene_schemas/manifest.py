@@ -31,6 +31,7 @@ MAX_IMAGE_SIZE = 2048
 
 Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 Removed = Literal["keep", "drop"]
+RedBlue = Literal["keep", "swap"]
 
 
 class Settings(Record):
@@ -60,6 +61,7 @@ class Flags(Record):
     mix: tuple[Mix, ...] = ()
     removed_episodes: Removed | None = None
     keep_unqualified: bool = False
+    red_blue: RedBlue | None = None
 
 
 class Defaults(Record):

@@ -3,7 +3,9 @@
 import shutil
 
 import av
+import h5py
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import webdataset as wds
 
@@ -83,9 +85,13 @@ def test_a_video_is_turned_as_a_player_turns_it(degrees, flip, v2, out):
     assert_holds(build(v2, out), TAKES, views=1)
 
 
-def test_a_struck_episode_is_asked_about(v2, out):
-    write_lines(v2 / "meta/episodes.jsonl", [{"episode_index": 0}, {"episode_index": 2}])
-    assert "episode1 are in its files, but not in its list" in refused(v2, out)
+@pytest.mark.parametrize("is_marked", [False, True])
+def test_a_struck_episode_is_asked_about(is_marked, v2, out):
+    if is_marked:
+        edit_json(v2 / "meta/info.json", lambda info: info.update(discarded_episode_indices=[1]))
+    else:
+        write_lines(v2 / "meta/episodes.jsonl", [{"episode_index": 0}, {"episode_index": 2}])
+    assert "its files hold episode1, which its metadata does not list" in refused(v2, out)
     assert_holds(build(v2, out, "--removed-episodes", "drop"), TAKES[::2], views=1)
     assert_holds(build(v2, out, "--removed-episodes", "keep"), TAKES, views=1)
 
@@ -196,3 +202,30 @@ def test_a_shared_video_can_gain_an_episode_but_not_other_pictures(out, tmp_path
     repainted = sources.Take(TAKES[1].images[[0, 1, 3, 2, 4, 5, 6]], TAKES[1].joints, "push")
     message = refused(sources.lerobot_v3(source, [TAKES[0], repainted, TAKES[2]]), out)
     assert "The source of data/episode1 is not" in message and contents(out) == before
+
+
+def test_a_crash_while_recording_costs_only_the_files_that_it_cut(out, tmp_path):
+    source = sources.lerobot_v3(tmp_path / "data", TAKES, per_file=(2,))
+    table, later = pq.read_table(source / EPISODE_TABLE), (source / EPISODE_TABLE).with_name("file-001.parquet")
+    pq.write_table(table[:2], source / EPISODE_TABLE)
+    pq.write_table(table[2:], later)
+    whole = {path: path.read_bytes() for path in (later, source / "data/chunk-000/file-001.parquet")}
+    for path, data in whole.items():
+        path.write_bytes(data[:-100])
+    assert all(f"{path} is damaged" in refused(source, out) for path in whole)
+    assert_holds(build(source, out, "--skip-bad-episodes"), TAKES[:2], views=1)
+    for path, data in whole.items():
+        path.write_bytes(data)
+    assert_holds(mended := build(source, out), TAKES, views=1)
+    assert not mended.manifest.skipped
+
+
+def test_mobile_alohas_colours_are_asked_about(out, tmp_path):
+    one = take(4)
+    source = sources.robotwin_aloha(tmp_path / "wipe", [one])
+    with h5py.File(source / "episode_0/episode_0.hdf5", "r+") as file:
+        del file["observations/left_arm_dim"]
+        file["compress_len"] = np.ones((3, 4))
+    assert "--red-blue swap" in refused(source, out)
+    assert_holds(build(source, out, "--red-blue", "swap"), [one])
+    assert "is not what" in refused(source, out, "--red-blue", "keep")

@@ -114,7 +114,7 @@ def test_the_data_outranks_the_metadata(v2, tmp_path):
     sources.write_lines(v2 / "meta/episodes.jsonl", [{"episode_index": n, "length": 999} for n in range(3)])
     order = np.random.default_rng(0).permutation(12)
     shuffled = {"observation.state": TAKES[1].joints[order], "action": TAKES[1].joints[order + 1]}
-    edit_parquet(data_file(v2, 1), frame_index=order, **shuffled)
+    edit_parquet(data_file(v2, 1), frame_index=order, timestamp=order / 30, **shuffled)
     output = try_build(v2, tmp_path / "store")
     assert "action is declared with 3 values and has 14" in output and "Frame rate: 30" in output
     assert_holds(build(v2, tmp_path / "store"), TAKES, views=1)

@@ -51,7 +51,6 @@ class Finder:
         parts = defaultdict(list)
         for dataset in found.datasets:
             parts[dataset.place.path.resolve()].append(dataset)
-            found.problems |= dataset.strays
         merged = [self._merged(datasets) for datasets in parts.values()]
         if merged and not any(dataset.entries for dataset in merged):
             numbers = [entry.number for dataset in found.datasets for entry in dataset.entries] or [0]
@@ -64,15 +63,16 @@ class Finder:
         dataset, by_number = parts[0], _by_number(entry for part in parts for entry in part.entries)
         entries = [by_number[number] for number in sorted(by_number) if number in self.selection]
         if (unlisted := [f"episode{entry.number}" for entry in entries if entry.unlisted]) and self.removed != "keep":
-            fact = f"{listing(unlisted)} are in its files, but not in its list of episodes"
+            fact = f"its files hold {listing(unlisted)}, which its metadata does not list or marks as discarded"
             if self.removed is None:
                 raise EvoSceneError(
-                    f"{dataset.place.label} contradicts itself: {fact}. If they were struck on purpose, pass "
-                    "--removed-episodes drop. To build them, pass --removed-episodes keep."
+                    f"{dataset.place.label} contradicts itself: {fact}. If that is on purpose, pass "
+                    "--removed-episodes drop. To build all, pass --removed-episodes keep."
                 )
             entries = [entry for entry in entries if not entry.unlisted]
-            dataset = replace(dataset, notes=(*dataset.notes, f"{fact}, and are left out"))
-        return replace(dataset, entries=entries, is_whole=any(part.is_whole for part in parts))
+            dataset = replace(dataset, notes=(*dataset.notes, f"{fact}. That is left out"))
+        strays = {place: cause for part in parts if part.place == dataset.place for place, cause in part.strays.items()}
+        return replace(dataset, entries=entries, strays=strays, is_whole=any(part.is_whole for part in parts))
 
     def _search(self, source: str, places: Sequence[Place], found: Found, **origin: str | None) -> None:
         items = [item for place in places for item in _walk(place, MAX_DEPTH, self.removed)]

@@ -60,7 +60,7 @@ class Recording:
     fps: float | None = None
     notes: tuple[str, ...] = ()
     faults: dict[str, str] = field(default_factory=dict)  # Columns that cannot be signals, with the cause.
-    # Why the default "state", "action" or "instruction", or a camera by its key, must not be taken unasked.
+    # Why the default "state", "action", "instruction" or "colours", or a camera by its key, must not be taken unasked.
     doubts: dict[str, str] = field(default_factory=dict)
     spare_cameras: frozenset[str] = frozenset()  # Views only if the user chooses them.
 
@@ -73,7 +73,7 @@ class Entry:
     open: Callable[[], Recording]
     file: Path | None = None  # Where its number is only a file's name, and two files could share it.
     held_out: bool = False  # The dataset puts it in a test or validation split.
-    unlisted: bool = False  # The dataset has a list of its episodes, and this one is not on it.
+    unlisted: bool = False  # The dataset has a list of its episodes, and this one is struck or not on it.
 
 
 @dataclass(frozen=True)
@@ -173,7 +173,7 @@ def dimensions(
     key: str, names: tuple[str, ...], kinds: tuple[Kind, ...] = (), declared_by: str = ""
 ) -> tuple[Dimension, ...]:
     """Give `kinds` only where the dataset or its format states them. Cached, so that all episodes share the result."""
-    unknown: tuple[Kind, ...] = ("unknown",) * len(names)
+    unknown: list[Kind] = ["unknown" for _ in names]
     return tuple(
         Dimension(name=name, kind=kind, evidence="" if kind == "unknown" else DECLARED + declared_by)
         for name, kind in zip(names, kinds or unknown, strict=True)

@@ -44,6 +44,10 @@ _ROBOTS = re.compile(
     r"(aloha[-_]agilex|arx[-_]x5|franka|piper|ur5)(?:[-_](?:panda|wsg))?(?:_(?:clean|randomized)_\d+)?", re.IGNORECASE
 )
 _SUFFIXES = (".hdf5", ".h5")
+_OPENCV_DOUBT = (
+    "Mobile ALOHA's recorder writes its JPEGs with red and blue exchanged, and its forks may not. Pass "
+    "--red-blue swap for the original or --red-blue keep, and check a few episodes with `inspect --html`"
+)
 _TASK_KEYS = ("instructions", "instruction", "language_instruction", "language_raw")
 
 
@@ -126,7 +130,7 @@ def _open(path: Path, label: PurePosixPath) -> Recording:
             layout = _aloha_style(path, file)
         else:
             raise BadInput(f"{path} is in none of RoboTwin's layouts: its groups are {', '.join(file) or 'none'}")
-        length = len(layout.action)
+        length, is_compressed_aloha = len(layout.action), "compress_len" in file and not layout.written_by_robotwin
         check_length(path, length)
         signals, (numbers, other_texts) = {STATE: layout.state, ACTION: layout.action}, _columns(file, layout)
         for key, values in numbers.items():
@@ -158,6 +162,7 @@ def _open(path: Path, label: PurePosixPath) -> Recording:
         depths=depths,
         action=(ACTION, BASE_ACTION) if is_mobile else (),
         robot=robot[1].lower().replace("_", "-") if robot else None,
+        doubts={"colours": _OPENCV_DOUBT} if is_compressed_aloha else {},
         fps=ROWS_PER_SECOND if layout.written_by_robotwin else None,
         notes=() if "task" in texts else (f"no instruction, so the folder's name is used: {task_of(label)!r}",),
     )

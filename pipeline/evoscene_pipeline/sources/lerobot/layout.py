@@ -52,15 +52,16 @@ class Location:
     clips: dict[str, Clip]  # For every camera, where its video would be.
 
 
-def locate_episodes(meta: Meta) -> list[Location]:
-    """The episodes that are in the data or in the metadata."""
-    listed = read_episode_table(meta)
-    spans = _shared_spans(meta) if meta.shares_files else _own_spans(meta)
+def locate_episodes(meta: Meta, damaged: dict[Path, str]) -> list[Location]:
+    """The episodes that are in the data or in the metadata. `damaged` gets the files that may have held others."""
+    listed = read_episode_table(meta, damaged)
+    spans = _shared_spans(meta, damaged) if meta.shares_files else _own_spans(meta)
     if not spans and not any(_data_files(meta)):
         looked_for = _listed_data_file(meta, *next(iter(listed.items()), (0, {})))
         raise BadInput(f"{meta.root} has only metadata: {missing(looked_for)}. Copy or download all of it")
     for number in listed.keys() - spans.keys():  # Opening these reports what is wrong with the file.
         spans[number] = [Span(_listed_data_file(meta, number, listed[number]), stop=0)]
+        damaged.pop(spans[number][0].path, None)
     if not spans:
         raise BadInput(f"no Parquet file of {meta.root} can be read as episodes, and its metadata lists none")
 
@@ -72,7 +73,7 @@ def locate_episodes(meta: Meta) -> list[Location]:
             number,
             spans[number],
             tasks=_as_list(listed.get(number, {}).get("tasks")),
-            is_listed=number in listed or not listed,
+            is_listed=(number in listed or not listed) and number not in meta.discarded,
             filmed=filmed,
             clips={key: clips[key][number] for key in clips},
         )
@@ -82,7 +83,7 @@ def locate_episodes(meta: Meta) -> list[Location]:
 
 def shared_files(meta: Meta, numbers: Container[int]) -> Iterator[Path]:
     """The v3.0 files that hold these episodes, by the metadata alone."""
-    for number, row in read_episode_table(meta).items():
+    for number, row in read_episode_table(meta, damaged={}).items():
         if number in numbers:
             yield _listed_data_file(meta, number, row)
             videos = (key for key, feature in meta.features.items() if feature.is_camera)
@@ -118,15 +119,16 @@ def _own_spans(meta: Meta) -> dict[int, list[Span]]:
     return spans
 
 
-def _shared_spans(meta: Meta) -> dict[int, list[Span]]:
+def _shared_spans(meta: Meta, damaged: dict[Path, str]) -> dict[int, list[Span]]:
     """From each row's own episode number: the table's `dataset_from_index` is global, and often stale."""
     spans = defaultdict(list)
     for path in _data_files(meta):
         try:
             with reading(path):
                 numbers = pq.ParquetFile(path).read(["episode_index"])[0].to_numpy().astype(np.int64)
-        except BadInput:
-            continue  # It is reported for each episode that the metadata puts in it.
+        except BadInput as problem:
+            damaged[path] = str(problem)
+            continue
         for start, stop in pairwise([*np.flatnonzero(np.diff(numbers, prepend=-1)).tolist(), len(numbers)]):
             spans[int(numbers[start])].append(Span(path, start, stop))
     return dict(spans)

@@ -47,6 +47,7 @@ class Meta:
     text_tables: dict[str, dict[int, str]]  # By the column that holds their numbers.
     used_cameras: frozenset[str]  # As modality.json lists them, if it does.
     held_out: tuple[Container[int], ...]  # The episodes of each test or validation split.
+    discarded: frozenset[int]  # GR00T's recorder marks failed takes so, and leaves them in the list.
     notes: tuple[str, ...]
 
     @property
@@ -111,12 +112,16 @@ def read_meta(place: Place) -> Meta:
             text_tables=_text_tables(path.parent),
             used_cameras=used_cameras,
             held_out=tuple(_held_out(path, info.get("splits"))),
+            discarded=frozenset(map(int, info.get("discarded_episode_indices") or ())),
             notes=notes,
         )
 
 
-def read_episode_table(meta: Meta) -> dict[int, dict[str, Any]]:
-    """What the metadata says about each episode, by its number."""
+def read_episode_table(meta: Meta, damaged: dict[Path, str]) -> dict[int, dict[str, Any]]:
+    """What the metadata says about each episode, by its number.
+
+    A crash spoils only the last file of the table, so any file but the first can go to `damaged`.
+    """
     folder = meta.root / "meta"
     if not meta.shares_files:
         path = folder / "episodes.jsonl"
@@ -125,12 +130,21 @@ def read_episode_table(meta: Meta) -> dict[int, dict[str, Any]]:
         )
     episodes = []
     for path in sorted((folder / "episodes").rglob("[!.]*.parquet")):
-        with reading(path):
-            file = pq.ParquetFile(path)
-            for row in file.read([key for key in file.schema_arrow.names if not key.startswith("stats/")]).to_pylist():
-                # Some writers join the parts of a column's name with underscores.
-                episodes.append((int(row["episode_index"]), {key.replace("/", "_"): cell for key, cell in row.items()}))
+        try:
+            episodes += _episode_rows(path)
+        except BadInput as problem:
+            if not episodes:
+                raise
+            damaged[path] = str(problem)
     return _by_number(folder / "episodes", episodes)
+
+
+def _episode_rows(path: Path) -> list[tuple[int, dict[str, Any]]]:
+    with reading(path):
+        file = pq.ParquetFile(path)
+        rows = file.read([key for key in file.schema_arrow.names if not key.startswith("stats/")]).to_pylist()
+        # Some writers join the parts of a column's name with underscores.
+        return [(int(row["episode_index"]), {key.replace("/", "_"): row[key] for key in row}) for row in rows]
 
 
 def _by_number(path: Path, episodes: Iterable[tuple[int, dict[str, Any]]]) -> dict[int, dict[str, Any]]:
