@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from evoscene_schemas.commands import StrictCommand
 from evoscene_schemas.errors import EvoSceneError, plain_errors
 
 app = typer.Typer(
@@ -42,7 +43,7 @@ WeightsOption = Annotated[
 NoCompileOption = Annotated[bool, _flag("--no-compile", "Run the teachers uncompiled on a GPU, which is slower.")]
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def build_teachers(
     sources: Annotated[
         list[str], typer.Argument(metavar="SOURCE...", help="Folders, archives, globs, Hub datasets, or a store.")
@@ -150,7 +151,7 @@ def build_teachers(
             inspect(out)
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def doctor(
     teacher: TeachersOption = None,
     weights: WeightsOption = None,
@@ -177,7 +178,7 @@ def doctor(
             raise typer.Exit(1)
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def inspect(
     store: StoreArgument,
     as_json: Annotated[bool, _flag("--json", "For programs.")] = False,
@@ -201,7 +202,7 @@ def inspect(
             print(f"Wrote {html}", file=sys.stderr)
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def verify(
     store: StoreArgument,
     repair: Annotated[bool, _flag("--repair", "Mark what is damaged, for the next build to redo.")] = False,
@@ -214,7 +215,7 @@ def verify(
         print((checks.repair if repair else checks.verify)(store, column or ()))
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def export_zarr(
     store: StoreArgument,
     out: Annotated[Path, typer.Argument(metavar="OUT")],
@@ -229,7 +230,7 @@ def export_zarr(
         print(export(store, out, Selection.parse(episodes), column or ()))
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def publish(
     store: StoreArgument,
     repo: Annotated[str, typer.Argument(metavar="REPO", help="A Hub dataset, as OWNER/NAME.")],

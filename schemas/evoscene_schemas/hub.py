@@ -12,6 +12,13 @@ from evoscene_schemas.retry import TRIES, first_line, retrying
 
 T = TypeVar("T")
 FIRST_CONTACT_TRIES = 5  # A machine with no network should hear so within seconds.
+_FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".json", ".hdf5", ".h5", ".zip", ".tar", ".tar.gz", ".tgz")
+
+
+def is_hub_id(text: str) -> bool:
+    """Whether it is OWNER/NAME, and cannot be a mistyped path: `runs/polcy` beside a folder `runs` is one."""
+    has_form = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text) and not text.endswith(_FILE_SUFFIXES)
+    return bool(has_form) and not Path(text).parent.exists()
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 
 from evoscene_schemas.errors import EvoSceneError
+from evoscene_schemas.hub import is_hub_id
 
 Where = Mapping[str, str | Path]  # By network.
 
@@ -73,9 +74,7 @@ def local_path(network: str, where: str | Path) -> Path | None:
     path = Path(where).expanduser().absolute()  # Links stay: the Hub's cache keeps a file's name only on its link.
     if path.exists():
         return path
-    # "checkpoints/pi3" has the form of a Hub id, but beside a folder "checkpoints" it is a mistyped path.
-    in_local_folder = path.parent.is_dir()
-    if isinstance(where, str) and HUB_ID.fullmatch(where) and not (in_local_folder or where.endswith(WEIGHT_SUFFIXES)):
+    if isinstance(where, str) and is_hub_id(where):
         return None
     raise EvoSceneError(
         f"The {network} weights are not at {path}: there is no such file or folder. "

@@ -6,13 +6,14 @@ from typing import Annotated
 
 import typer
 
+from evoscene_schemas.commands import StrictCommand
 from evoscene_schemas.errors import plain_errors
 from evoscene_trainer.presets import PRESETS
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
-@app.command(no_args_is_help=True)
+@app.command(cls=StrictCommand, no_args_is_help=True)
 def main(
     stores: Annotated[list[str], typer.Argument(metavar="STORE...", help="What `evoscene-pipeline` built.")],
     out: Annotated[Path, typer.Option(metavar="RUN", help="The run's folder: a new one, or one to continue.")],

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from evoscene_schemas.errors import EvoSceneError
+from evoscene_schemas.hub import is_hub_id
 from evoscene_trainer.config import Config, Init
 from evoscene_trainer.policy.architecture import Backbone
 from evoscene_trainer.policy.prompt import byte_tokenizer, parse_tokenizer
@@ -158,7 +159,7 @@ def summarise(names: Iterable[str]) -> str:
 def _fetch(where: str, files: list[str], setting: str) -> Path:
     if (path := Path(where).expanduser()).exists():
         return path
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", where):
+    if not is_hub_id(where):
         raise EvoSceneError(f"{where} does not exist. Set {setting} to a Hub id, a folder or a file.")
     from huggingface_hub import snapshot_download  # Slow to import, and only a run's first start needs it.
 

@@ -1,6 +1,5 @@
 """Datasets on the Hugging Face Hub: `OWNER/NAME`, or `hf://datasets/OWNER/NAME[@REVISION][/PATH or GLOB]`."""
 
-import re
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -17,7 +16,7 @@ from evoscene_pipeline.sources.recording import Place, reading
 from evoscene_pipeline.sources.selection import Selection
 from evoscene_pipeline.sources.text import read_json
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_schemas.hub import HubPath
+from evoscene_schemas.hub import HubPath, is_hub_id
 
 DOWNLOADS_AT_ONCE = 8
 _CARD, _INFO = PurePosixPath("README.md"), PurePosixPath("meta/info.json")
@@ -32,9 +31,8 @@ class Download:
 
 
 def address(source: str) -> str | None:
-    """A bare `OWNER/NAME` counts only if it cannot be a mistyped path below the current folder."""
-    bare = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*", source)
-    if bare and not Path(bare[1]).exists():
+    """The address of a source on the Hub, or None for any other."""
+    if is_hub_id(source):
         return f"hf://datasets/{source}"
     return source if source.startswith("hf://") else None
 

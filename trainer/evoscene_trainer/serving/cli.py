@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from evoscene_schemas.commands import StrictCommand
 from evoscene_schemas.errors import plain_errors
 
 app = typer.Typer(
@@ -21,7 +22,7 @@ Compile = Annotated[bool, typer.Option(help="On a GPU: a slower start, and faste
 Seed = Annotated[int, typer.Option(min=0, max=2**32, metavar="N", help="Decides the sampler's noise.")]
 
 
-@app.command(no_args_is_help=True)
+@app.command(cls=StrictCommand, no_args_is_help=True)
 def export(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="The --out of `evoscene-train`.")],
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder.")],
@@ -37,7 +38,7 @@ def export(
             print(f"Pushed to {push_to_hub(out, push, public)}.")
 
 
-@app.command(no_args_is_help=True)
+@app.command(cls=StrictCommand, no_args_is_help=True)
 def serve(
     policy: Where,
     host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines connect.")] = "127.0.0.1",
@@ -57,7 +58,7 @@ def serve(
         Server(open_policy(policy, device, compile), api_key, max_message * 10**6, instruction, seed).run(host, port)
 
 
-@app.command(no_args_is_help=True)
+@app.command(cls=StrictCommand, no_args_is_help=True)
 def evaluate(
     policy: Where,
     store: Annotated[str, typer.Argument(metavar="STORE", help="What `evoscene-pipeline` built.")],

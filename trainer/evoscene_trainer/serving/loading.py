@@ -1,7 +1,6 @@
 """Opens a policy from an exported folder, the Hub or a run."""
 
 import os
-import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from torch import nn
 
 from evoscene_schemas.devices import check_compiler, choose_device, has_bf16
 from evoscene_schemas.errors import EvoSceneError
+from evoscene_schemas.hub import is_hub_id
 from evoscene_trainer.assembly import Trained, load_trained
 from evoscene_trainer.lora import merge_adapters
 from evoscene_trainer.policy.agent import Policy
@@ -138,13 +138,14 @@ def _locate(where: Where) -> Path:
     if (path := Path(where).expanduser()).exists():
         return path
     remedy = "Give the OUT of `evoscene-policy export`, or OWNER/NAME on the Hub"
-    if not isinstance(where, str) or not (named := re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(?:@(.+))?", where)):
+    repo, _, revision = str(where).partition("@")
+    if not isinstance(where, str) or not is_hub_id(repo):
         raise EvoSceneError(f"There is no folder {where}. {remedy}.")
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import httpx
 
     try:
-        return Path(snapshot_download(named[1], revision=named[2], allow_patterns=list(FILES)))
+        return Path(snapshot_download(repo, revision=revision or None, allow_patterns=list(FILES)))
     except (httpx.HTTPError, OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise EvoSceneError(
