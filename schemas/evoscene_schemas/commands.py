@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from typer.core import TyperCommand
+from typer.core import TyperArgument, TyperCommand, TyperOption
 
 from evoscene_schemas.errors import EvoSceneError, plain_errors
 
@@ -13,7 +13,7 @@ class StrictCommand(TyperCommand):
     """Refuses what would otherwise be dropped or misread without a word."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        texts, _, given = self.make_parser(ctx).parse_args(list(args))
         rest = super().parse_args(ctx, list(args))
         with plain_errors():
             for text in args:
@@ -24,13 +24,17 @@ class StrictCommand(TyperCommand):
                     raise EvoSceneError(
                         f"{option.opts[0]} is given {count} times. Give it once; a list is written with commas."
                     )
-            for parameter in self.params:
-                if parameter.type.name == "path" and (value := ctx.params.get(parameter.name)):
-                    ctx.params[parameter.name] = list(map(_local, value)) if parameter.multiple else _local(value)
+            for parameter in given:
+                text = str(texts[parameter.name])
+                if (
+                    "://" in text
+                    and isinstance(parameter, TyperOption | TyperArgument)
+                    and parameter.type_descriptor.is_path
+                ):
+                    raise EvoSceneError(
+                        f"{text} is an address, and only a local path will do here. Give one, and copy it later."
+                    )
+        for name, value in ctx.params.items():
+            if isinstance(value, Path):
+                ctx.params[name] = value.expanduser()  # The shell leaves the tilde of --out=~/run as it is.
         return rest
-
-
-def _local(text: str) -> str:
-    if "://" in text:
-        raise EvoSceneError(f"{text} is an address, and only a local path will do here. Give one, and copy it later.")
-    return str(Path(text).expanduser())  # The shell leaves the tilde of --out=~/run as it is.

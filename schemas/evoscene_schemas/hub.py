@@ -12,7 +12,20 @@ from evoscene_schemas.retry import TRIES, first_line, retrying
 
 T = TypeVar("T")
 FIRST_CONTACT_TRIES = 5  # A machine with no network should hear so within seconds.
-_FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".json", ".hdf5", ".h5", ".zip", ".tar", ".tar.gz", ".tgz")
+_FILE_SUFFIXES = (
+    ".safetensors",
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".bin",
+    ".json",
+    ".hdf5",
+    ".h5",
+    ".zip",
+    ".tar",
+    ".tar.gz",
+    ".tgz",
+)
 
 
 def is_hub_id(text: str) -> bool:

@@ -1,7 +1,6 @@
 """Turns WHERE, a Hub id or a local file or folder, into a file on this machine."""
 
 import hashlib
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +12,6 @@ from evoscene_schemas.hub import is_hub_id
 
 Where = Mapping[str, str | Path]  # By network.
 
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 
 OFFICIAL = {
     "pi3": ("yyfz233/Pi3", "model.safetensors"),
