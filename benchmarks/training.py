@@ -10,12 +10,13 @@ from evoscene_trainer.train import train
 from tests.trainer.helpers import begun_with, metrics
 
 MEMORY_GB = 24
+ON_24_GB = {"batch.micro_lanes": 4, "runtime.recompute": "batched"}  # What a run chooses on such a card.
 LOSS_LIMIT, GRADIENT_LIMIT = 0.02, 0.1
 
 
 def rows(rig):
     settings = {"steps": rig.by_size(20, 8), "log.every": 1, "optimizer.warmup": 2}
-    settings |= rig.by_size({}, {"batch.lanes": 1, "optimizer.learning_rate": 3e-3})
+    settings |= rig.by_size(ON_24_GB, {"batch.lanes": 1, "optimizer.learning_rate": 3e-3})
     run = rig.scratch / "run"
     train(rig.training_stores(), run, rig.config("lora", settings))
     lines = metrics(run)
