@@ -81,7 +81,7 @@ def open_episode(entry: Entry, choices: Choices, settings: Settings) -> OpenEpis
         state=map_signals("state", recording, choices),
         action=map_signals("action", recording, choices),
     )
-    for topic, answer in (("instruction", choices.instruction), ("colours", choices.red_blue)):
+    for topic, answer in (("instruction", choices.instruction), ("red_blue", choices.red_blue)):
         if topic in recording.doubts and not answer:
             raise BadInput(recording.doubts[topic])
     for key in (*recording.state, *recording.action):
@@ -93,17 +93,22 @@ def open_episode(entry: Entry, choices: Choices, settings: Settings) -> OpenEpis
             broken = np.flatnonzero(~np.isfinite(rows.joined([key])).all(axis=1))
         if len(broken):
             raise BadInput(f"{recording.file} has a missing or non-finite value in {key} at row {broken[0]}")
+    unusable = {key: cause for key, cause in recording.text_faults.items() if key not in rows.texts}
+    if settings.instruction in unusable:
+        raise BadInput(f"{unusable[settings.instruction]}. Or choose another --instruction: {', '.join(rows.texts)}")
     if settings.instruction not in rows.texts:
         raise BadInput(f"--instruction {settings.instruction} is not among the text columns: {', '.join(rows.texts)}")
     if settings.sensor_depth and (blind := [key for key in cameras.values() if key not in recording.depths]):
         raise BadInput(f"there is no depth for {', '.join(blind)}. Omit --sensor-depth, or choose views with --camera")
 
     colours = [recording.cameras[key] for key in cameras.values()]
-    if "colours" in recording.doubts and choices.red_blue == "swap":
+    if "red_blue" in recording.doubts and choices.red_blue == "swap":
         colours = list(map(_Swapped, colours))
     depths = [recording.depths[key] for key in cameras.values() if settings.sensor_depth]
     treatments = tuple(dict.fromkeys(remark for track in (*colours, *depths) if (remark := track.check())))
     notes = (*recording.notes, *treatments, *left_out(recording, cameras))
+    if unusable:
+        notes += (f"these texts contradict themselves, and are left out: {', '.join(unusable)}",)
     if (texts := rows.texts[settings.instruction]) is not rows.texts["task"] and any(map(is_blank, set(texts))):
         notes += (f"rows with no {settings.instruction} have an empty instruction",)
     return OpenEpisode(replace(recording, notes=notes), cameras, colours, depths, settings, treatments)

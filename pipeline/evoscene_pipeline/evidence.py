@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from evoscene_schemas.robot import Signals, are_unnamed_alike, namesakes, words
+from evoscene_pipeline.sources.names import is_bookkeeping
+from evoscene_schemas.robot import Signals, are_unnamed_alike, namesakes
 
 EPISODES_LOOKED_AT = 24  # Of each dataset.
 ROWS_LOOKED_AT = 4000
@@ -42,9 +43,8 @@ def gather(signals: Mapping[str, np.ndarray], described: Signals, state_keys: Se
     state_dimensions = [dimension for key in state_keys for dimension in described[key]]
     found = {}
     for key, dimensions in described.items():
-        is_counter = bool({"index", "timestamp", "annotation"}.intersection(words(key)))
         is_open = any(dimension.kind == "unknown" for dimension in dimensions) and key not in state_keys
-        if is_open and not is_counter and len(dimensions) <= WIDEST and len(state) > 2:
+        if is_open and not is_bookkeeping(key) and len(dimensions) <= WIDEST and len(state) > 2:
             by_name = namesakes(dimensions, state_dimensions)
             counterparts = range(len(dimensions)) if are_unnamed_alike(dimensions, state_dimensions) else by_name
             found[key] = _signs(signals[key][:ROWS_LOOKED_AT].astype(np.float64), state, counterparts, by_name)

@@ -4,12 +4,13 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from evoscene_pipeline.sources.lerobot.galaxea import ARMS
-from evoscene_pipeline.sources.names import USUAL_SIGNALS, VIEWS, own_view, usual_view
+from evoscene_pipeline.sources.names import VIEWS, is_bookkeeping, own_view, usual_columns, usual_view
 from evoscene_pipeline.sources.recording import BadInput, Recording
 from evoscene_schemas.manifest import RedBlue
 from evoscene_schemas.robot import words
 
 Cameras = tuple[tuple[str, str], ...]  # (view, key)
+_ROBOTWIN_ACTIONS = ("joint_action/", "action/", "next/")  # These groups hold other forms of the same action.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,17 +72,15 @@ def left_out(recording: Recording, cameras: dict[str, str]) -> Iterator[str]:
         yield f"these cameras are not used, and --camera chooses others: {', '.join(unused)}"
     chosen = {key.partition("[")[0] for key in recording.action}
     columns = [key for key in (*recording.rows.signals, *recording.faults) if key.partition("[")[0] not in chosen]
-    # With a slash, it is another form of the same action in one of RoboTwin's groups.
-    named = [key for key in columns if "/" not in key and {"action", "actions"} & {*words(key)[:1], *words(key)[-1:]}]
-    if unused := [key for key in named if not {"pad", "index", "annotation"}.intersection(words(key))]:
+    named = [key for key in columns if {"action", "actions"} & {*words(key)[:1], *words(key)[-1:]}]
+    if unused := [key for key in named if not key.startswith(_ROBOTWIN_ACTIONS) and not is_bookkeeping(key)]:
         yield f"these columns are not part of the action, and --action chooses others: {', '.join(unused)}"
 
 
 def _usual_signal(role: str, keys: Sequence[str]) -> tuple[str, ...]:
     """The column with a usual name, or else the only part of one, such as `action.joints`."""
-    usual = [key for key in USUAL_SIGNALS[role] if key in keys][:1]
-    parts = [key for key in keys if key.startswith(tuple(f"{name}." for name in USUAL_SIGNALS[role]))]
-    return tuple(usual or (parts if len(parts) == 1 else ()))
+    columns = usual_columns(role, dict.fromkeys(keys))
+    return tuple(columns) if len(columns) == 1 else ()
 
 
 def _chosen_cameras(keys: Collection[str], chosen: Cameras) -> dict[str, str]:

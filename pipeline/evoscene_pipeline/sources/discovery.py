@@ -62,17 +62,26 @@ class Finder:
     def _merged(self, parts: Sequence[Dataset]) -> Dataset:
         dataset, by_number = parts[0], _by_number(entry for part in parts for entry in part.entries)
         entries = [by_number[number] for number in sorted(by_number) if number in self.selection]
-        if (unlisted := [f"episode{entry.number}" for entry in entries if entry.unlisted]) and self.removed != "keep":
-            fact = f"its files hold {listing(unlisted)}, which its metadata does not list or marks as discarded"
-            if self.removed is None:
-                raise EvoSceneError(
-                    f"{dataset.place.label} contradicts itself: {fact}. If that is on purpose, pass "
-                    "--removed-episodes drop. To build all, pass --removed-episodes keep."
-                )
-            entries = [entry for entry in entries if not entry.unlisted]
-            dataset = replace(dataset, notes=(*dataset.notes, f"{fact}. That is left out"))
+        question = next((part.removal_question for part in parts if part.removal_question), None)
+        disputed = defaultdict(list)
+        for entry in entries:
+            if entry.dispute:
+                disputed[entry.dispute].append(f"episode{entry.number}")
+        if disputed:
+            fact = "its files hold " + ", and ".join(f"{listing(names)}, {how}" for how, names in disputed.items())
+            asked = (
+                f"{dataset.place.label} contradicts itself: {fact}. To leave that out, pass --removed-episodes drop. "
+                "To build all as it is, pass --removed-episodes keep."
+            )
+            question = " ".join(filter(None, [asked, question]))
+            if self.removed == "drop":
+                entries = [entry for entry in entries if not entry.dispute]
+                dataset = replace(dataset, notes=(*dataset.notes, f"{fact}. That is left out"))
+        if question and self.removed is None:
+            raise EvoSceneError(dataset.place.reword(question))
         strays = {place: cause for part in parts if part.place == dataset.place for place, cause in part.strays.items()}
-        return replace(dataset, entries=entries, strays=strays, is_whole=any(part.is_whole for part in parts))
+        is_whole = any(part.is_whole for part in parts)
+        return replace(dataset, entries=entries, strays=strays, is_whole=is_whole, removal_question=question)
 
     def _search(self, source: str, places: Sequence[Place], found: Found, **origin: str | None) -> None:
         items = [item for place in places for item in _walk(place, MAX_DEPTH, self.removed)]
@@ -81,7 +90,7 @@ class Finder:
                 f"Found no episodes in {source}. Give a LeRobot dataset (the folder with meta/info.json), RoboTwin "
                 "HDF5 files or zarr, a zip or tar.gz of those, or a folder above them."
             )
-        packed = sum(isinstance(item, Place) for _, item in items)
+        packed = sum(isinstance(item, _Packed) for _, item in items)
         with (
             ThreadPoolExecutor(UNPACKS_AT_ONCE) as pool,
             tqdm(total=packed, desc="unpacking", unit="archive", disable=None if packed else True, leave=False) as bar,
@@ -94,7 +103,7 @@ class Finder:
                         found.problems[place] = str(item)
 
     def _opened(self, place: Place, item: "_Item", bar: tqdm) -> list[tuple[Place, "_Item"]]:
-        if not isinstance(item, Place):
+        if not isinstance(item, _Packed):
             return [(place, item)]
         try:
             unpacked = archives.fingerprint(place, self.selection)
@@ -105,9 +114,9 @@ class Finder:
                 return []
             inside = _walk(top, MAX_DEPTH, self.removed)
             contents: list[tuple[Place, _Item]] = [
-                (where, _from_archive(what, place, key) if isinstance(what, Dataset) else what)
+                (where, _from_archive(what, place, key, item) if isinstance(what, Dataset) else what)
                 for where, what in inside
-                if not isinstance(what, Place)
+                if not isinstance(what, _Packed)
             ]
             return contents or [(place, BadInput(f"{place.path} holds no episodes in a format that can be read"))]
         except BadInput as problem:
@@ -116,7 +125,14 @@ class Finder:
             bar.update()
 
 
-_Item = Dataset | BadInput | Place  # A place here is an archive that is still packed.
+@dataclass(frozen=True)
+class _Packed:
+    """An archive that has not been unpacked yet."""
+
+    removal_question: str | None = None
+
+
+_Item = Dataset | BadInput | _Packed
 
 
 def _by_number(entries: Iterable[Entry]) -> dict[int, Entry]:
@@ -128,10 +144,11 @@ def _by_number(entries: Iterable[Entry]) -> dict[int, Entry]:
     return found
 
 
-def _from_archive(dataset: Dataset, archive: Place, key: str) -> Dataset:
+def _from_archive(dataset: Dataset, archive: Place, key: str, packed: _Packed) -> Dataset:
     """Its name reaches up to the archive's, since two archives often hold folders of the same name."""
     depth = len(dataset.place.label.parts) - len(archive.label.parent.parts)
-    return replace(dataset, archive=key, name_parts=max(dataset.name_parts, depth))
+    question = dataset.removal_question or packed.removal_question
+    return replace(dataset, archive=key, name_parts=max(dataset.name_parts, depth), removal_question=question)
 
 
 def _local_places(source: str) -> list[Place]:
@@ -155,7 +172,7 @@ def _walk(place: Place, depth: int, removed: Removed | None) -> Iterator[tuple[P
         yield place, BadInput(missing(place.path))
         return
     if archives.is_archive(place.path):
-        yield place, place
+        yield place, _Packed()
         return
     try:
         dataset = next(filter(None, (find(place) for find in FORMATS)), None)
@@ -182,28 +199,37 @@ def _walk_children(place: Place, depth: int, removed: Removed | None) -> Iterato
         folder = archive.with_name(archives.stem(archive.name))
         if found.get(folder) and archive.exists():  # Together, the two would add every episode twice.
             try:
-                found[folder if _prefers_archive(archive, folder, removed) else archive] = []
+                question = _unpacking_question(archive, folder, removed)
             except BadInput as problem:
-                found[archive] = [(place / archive.name, problem)]
+                found[archive] = [] if removed == "drop" else [(place / archive.name, problem)]
+                continue
+            taken, left = (archive, folder) if question and removed == "keep" else (folder, archive)
+            found[left] = []
+            for position, (where, item) in enumerate(found[taken]):
+                if question and not isinstance(item, BadInput):
+                    found[taken][position] = where, replace(item, removal_question=question)
     for items in found.values():
         yield from items
 
 
-def _prefers_archive(archive: Path, folder: Path, removed: Removed | None) -> bool:
-    if removed == "drop":
-        return False
+def _unpacking_question(archive: Path, folder: Path, removed: Removed | None) -> str | None:
+    """If the archive has files that the folder lacks. It is raised unless `removed` answers it."""
     only_packed, only_unpacked = archives.compare(archive, folder)
-    if only_packed and only_unpacked:
-        raise EvoSceneError(
+    if not only_packed:
+        return None
+    if only_unpacked:
+        question = (
             f"{archive} and {folder} each have files that the other lacks. Finish unpacking it, or pass "
             "--removed-episodes drop to build the folder alone."
         )
-    if only_packed and removed is None:
-        raise EvoSceneError(
+    else:
+        question = (
             f"{archive} has files that {folder} beside it lacks: {listing(only_packed)}. If unpacking did not finish, "
             "pass --removed-episodes keep to build the archive. If you removed them, pass --removed-episodes drop."
         )
-    return bool(only_packed)
+    if removed is None or (only_unpacked and removed == "keep"):
+        raise EvoSceneError(question)
+    return question
 
 
 def _natural(path: Path) -> list[int | str]:

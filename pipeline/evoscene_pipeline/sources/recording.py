@@ -60,7 +60,8 @@ class Recording:
     fps: float | None = None
     notes: tuple[str, ...] = ()
     faults: dict[str, str] = field(default_factory=dict)  # Columns that cannot be signals, with the cause.
-    # Why the default "state", "action", "instruction" or "colours", or a camera by its key, must not be taken unasked.
+    text_faults: dict[str, str] = field(default_factory=dict)  # Texts that cannot be the instruction, with the cause.
+    # Why the default "state", "action", "instruction" or "red_blue", or a camera by its key, must not be taken unasked.
     doubts: dict[str, str] = field(default_factory=dict)
     spare_cameras: frozenset[str] = frozenset()  # Views only if the user chooses them.
 
@@ -73,7 +74,7 @@ class Entry:
     open: Callable[[], Recording]
     file: Path | None = None  # Where its number is only a file's name, and two files could share it.
     held_out: bool = False  # The dataset puts it in a test or validation split.
-    unlisted: bool = False  # The dataset has a list of its episodes, and this one is struck or not on it.
+    dispute: str | None = None  # How the dataset's list of episodes contradicts it, as a clause after its name.
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,7 @@ class Dataset:
     notes: tuple[str, ...] = ()
     is_whole: bool = True  # False if it was given as single files, and so may have other episodes.
     strays: dict[Place, str] = field(default_factory=dict)  # Files in it that may be episodes, and why they are not.
+    removal_question: str | None = None  # A contradiction that `--removed-episodes` settles.
     hub_id: str | None = None
     licence: str | None = None
     archive: str | None = None  # The fingerprint of the archive that it came out of.
@@ -178,6 +180,11 @@ def dimensions(
         Dimension(name=name, kind=kind, evidence="" if kind == "unknown" else DECLARED + declared_by)
         for name, kind in zip(names, kinds or unknown, strict=True)
     )
+
+
+def as_signal(values: np.ndarray) -> np.ndarray:
+    """As [rows, width], with truth values as 0 and 1."""
+    return (values.astype(np.uint8) if values.dtype == bool else values).reshape(len(values), -1)
 
 
 def numbered(key: str, width: int) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import filterfalse
 from pathlib import Path, PurePosixPath
@@ -14,6 +14,7 @@ import h5py
 import numpy as np
 
 from evoscene_pipeline.sources.hdf5_tracks import Hdf5Depth, Hdf5Images
+from evoscene_pipeline.sources.names import Shows, array_shows, camera_doubts, camera_shows
 from evoscene_pipeline.sources.recording import (
     MAX_SIGNAL_WIDTH,
     BadInput,
@@ -22,6 +23,7 @@ from evoscene_pipeline.sources.recording import (
     Place,
     Recording,
     Track,
+    as_signal,
     check_length,
     dimensions,
     episode_number,
@@ -118,6 +120,7 @@ class _Layout:
     stored_rows: int  # One more than there are actions, in the classic layout.
     instructions: dict[str, list[str]]
     written_by_robotwin: bool = True
+    shown: dict[str, Shows] = field(default_factory=dict)  # Where the layout does not say which arrays are colour.
 
 
 def _open(path: Path, label: PurePosixPath) -> Recording:
@@ -132,11 +135,13 @@ def _open(path: Path, label: PurePosixPath) -> Recording:
             raise BadInput(f"{path} is in none of RoboTwin's layouts: its groups are {', '.join(file) or 'none'}")
         length, is_compressed_aloha = len(layout.action), "compress_len" in file and not layout.written_by_robotwin
         check_length(path, length)
-        signals, (numbers, other_texts) = {STATE: layout.state, ACTION: layout.action}, _columns(file, layout)
+        signals = {STATE: layout.state, ACTION: layout.action}
+        numbers, other_texts, faults = _columns(file, layout)
         for key, values in numbers.items():
             signals.setdefault(key, values[:length])
             if layout.stored_rows > length and not key.startswith("observation/"):
                 signals[f"next/{key}"] = values[1:]  # So that any of them can be chosen as the action.
+        faults = {key: cause for key, cause in faults.items() if key not in signals}
         cameras: dict[str, Track] = {}
         depths: dict[str, Track] = {}
         for camera, (colour, depth) in layout.cameras.items():
@@ -149,7 +154,8 @@ def _open(path: Path, label: PurePosixPath) -> Recording:
     columns = {key: [text] * length for key, text in ({"task": task_of(label)} | texts).items()}
     # A text that changes from row to row is no list of wordings.
     by_row = [found for key, found in other_texts.items() if key in _TASK_KEYS and 1 < len(set(found)) < length]
-    robot, is_mobile = _ROBOTS.fullmatch(label.name), BASE_ACTION in signals
+    robot, is_mobile = _ROBOTS.fullmatch(label.name), BASE_ACTION in (*signals, *faults)
+    doubts, spare = camera_doubts(layout.shown)
     return Recording(
         file=path,
         rows=Rows(
@@ -162,7 +168,9 @@ def _open(path: Path, label: PurePosixPath) -> Recording:
         depths=depths,
         action=(ACTION, BASE_ACTION) if is_mobile else (),
         robot=robot[1].lower().replace("_", "-") if robot else None,
-        doubts={"colours": _OPENCV_DOUBT} if is_compressed_aloha else {},
+        faults=faults,
+        doubts=doubts | ({"red_blue": _OPENCV_DOUBT} if is_compressed_aloha else {}),
+        spare_cameras=spare,
         fps=ROWS_PER_SECOND if layout.written_by_robotwin else None,
         notes=() if "task" in texts else (f"no instruction, so the folder's name is used: {task_of(label)!r}",),
     )
@@ -200,11 +208,19 @@ def _aloha_style(path: Path, file: h5py.File) -> _Layout:
     has_both_wrists = {"cam_left_wrist", "cam_right_wrist"} <= group["images"].keys()
     if not by_robotwin and has_both_wrists and equal_arms(action) == [ALOHA_JOINTS] * 2:
         arms = equal_arms(action)
+    shown = {name: shows for name, array in group["images"].items() if (shows := _shows(array))}
     cameras: dict[str, tuple[str, str | None]] = {
-        name: (f"observations/images/{name}", None) for name in group["images"]
+        name: (f"observations/images/{name}", None) for name, shows in shown.items() if shows != "depth"
     }
     texts = _instructions(path.with_name("instructions.json"), task="instructions") or _own_instructions(path, file)
-    return _Layout(_matrix(path, group["qpos"]), action, arms, cameras, len(action), texts, by_robotwin)
+    return _Layout(_matrix(path, group["qpos"]), action, arms, cameras, len(action), texts, by_robotwin, shown)
+
+
+def _shows(array: h5py.Dataset) -> Shows | None:
+    is_bytes = array.dtype.kind in "SOV" or array.dtype == np.uint8
+    if array.ndim < 3 and is_bytes:  # Encoded images.
+        return camera_shows(array.name, is_grey=False)
+    return array_shows(array.name, array.shape[1:], is_bytes)
 
 
 def _cameras(file: h5py.File, group: str, colour: str, depth: str) -> dict[str, tuple[str, str | None]]:
@@ -248,20 +264,24 @@ def _matrix(path: Path, array: h5py.Dataset) -> np.ndarray:
     return array[()].reshape(len(array), -1)
 
 
-def _columns(file: h5py.File, layout: _Layout) -> tuple[dict[str, np.ndarray], dict[str, Sequence[str]]]:
-    """Every array with a few numbers for each row, such as poses and camera matrices, and every text for each row."""
+def _columns(
+    file: h5py.File, layout: _Layout
+) -> tuple[dict[str, np.ndarray], dict[str, Sequence[str]], dict[str, str]]:
+    """Every array with a few numbers for each row, every text for each row, and why other numbers are no signal."""
     rows, pictures = layout.stored_rows, {key for keys in layout.cameras.values() for key in keys}
-    numbers, texts = {}, dict[str, Sequence[str]]()
+    numbers, texts, faults = {}, dict[str, Sequence[str]](), {}
 
     def take(key: str, item: h5py.HLObject) -> None:
-        if key in pictures or not isinstance(item, h5py.Dataset) or item.shape[:1] != (rows,):
+        if key in pictures or not isinstance(item, h5py.Dataset) or not item.shape:
             return
-        if item.dtype.kind in "fi" and 0 < math.prod(item.shape[1:]) <= MAX_SIGNAL_WIDTH:
-            numbers[key] = item[()].reshape(rows, -1)
+        if len(item) != rows:
+            faults[key] = f"has {len(item)} rows, and the joints have {rows}"
+        elif item.dtype.kind in "fiub" and 0 < math.prod(item.shape[1:]) <= MAX_SIGNAL_WIDTH:
+            numbers[key] = as_signal(item[()])
         elif item.ndim == 1 and h5py.check_string_dtype(item.dtype) and item.dtype.itemsize <= LONGEST_TEXT:
             with suppress(UnicodeDecodeError):  # Then it holds encoded images, and the first shows that.
                 item[0].decode()
                 texts[key] = [text.decode() for text in item[: len(layout.action)]]
 
     file.visititems(take)
-    return numbers, texts
+    return numbers, texts, faults

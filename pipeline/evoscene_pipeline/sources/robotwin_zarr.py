@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from evoscene_pipeline.sources import stills
+from evoscene_pipeline.sources.names import Shows, array_shows, camera_doubts
 from evoscene_pipeline.sources.recording import (
     MAX_SIGNAL_WIDTH,
     BadInput,
@@ -19,6 +20,7 @@ from evoscene_pipeline.sources.recording import (
     Place,
     Recording,
     Track,
+    as_signal,
     check_length,
     missing,
     reading,
@@ -56,18 +58,22 @@ def _open(root: Path, rows: range, task: str) -> Recording:
     check_length(root, len(rows))
     with reading(root):
         arrays = {key: _Slice(root / "data" / key, array, rows) for key, array in _group(root, "data").arrays()}
-        cameras: dict[str, Track] = {key: arrays[key] for key in sorted(arrays) if arrays[key].array.ndim == 4}
+        shown = {key: shows for key in sorted(arrays) if (shows := arrays[key].shows)}
+        cameras: dict[str, Track] = {key: arrays[key] for key, shows in shown.items() if shows != "depth"}
         if not cameras:
             raise BadInput(f"{root} holds no images, only {', '.join(arrays)}. Build from the HDF5 files instead")
         others = {key: arrays[key].matrix() for key in sorted(arrays) if arrays[key].is_signal}
     # As RoboTwin's other layouts name them.
     signals = {{"state": STATE}.get(key, key): values for key, values in others.items()}
     by_robotwin = "head_camera" in cameras and {STATE, ACTION} <= signals.keys()
+    doubts, spare = camera_doubts(shown)
     return Recording(
         file=root,
         rows=Rows(signals, {"task": [task] * len(rows)}, np.ones(len(rows), bool)),
         dimensions=describe_signals(signals, equal_arms(signals[STATE]) if by_robotwin else None, by_robotwin),
         cameras=cameras,
+        doubts=doubts,
+        spare_cameras=spare,
         fps=ROWS_PER_SECOND if by_robotwin else None,
     )
 
@@ -81,9 +87,14 @@ class _Slice:
     rows: range
 
     @property
+    def shows(self) -> Shows | None:
+        array = self.array
+        return array_shows(self.path.name, array.shape[1:], array.dtype == np.uint8) if array.ndim == 4 else None
+
+    @property
     def is_signal(self) -> bool:
         array = self.array
-        return array.ndim < 4 and array.dtype.kind in "fiu" and 0 < math.prod(array.shape[1:]) <= MAX_SIGNAL_WIDTH
+        return not self.shows and array.dtype.kind in "fiub" and 0 < math.prod(array.shape[1:]) <= MAX_SIGNAL_WIDTH
 
     @property
     def files(self) -> list[Path]:
@@ -95,7 +106,7 @@ class _Slice:
     def check(self) -> None:
         if self.array.shape[0] < self.rows.stop:
             raise BadInput(f"{self.path} has {self.array.shape[0]} rows, but the episode ends at {self.rows.stop}")
-        if self.array.ndim == 4:
+        if self.shows:
             stills.check_array(self.path, self.array.dtype, self.array.shape[1:])
         for file in self.files:
             if not file.exists():  # Zarr would read it as zeros.
@@ -103,7 +114,7 @@ class _Slice:
 
     def matrix(self) -> np.ndarray:
         self.check()
-        return self.array[self.rows.start : self.rows.stop].reshape(len(self.rows), -1)
+        return as_signal(self.array[self.rows.start : self.rows.stop])
 
     def read(self, rows: range) -> Iterator[np.ndarray]:
         return stills.from_arrays(self.path, self._values(rows), len(self.rows), lambda row: self.array[self.rows[row]])

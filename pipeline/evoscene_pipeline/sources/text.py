@@ -1,6 +1,7 @@
 """JSON and JSON Lines metadata, as editors and other systems save it."""
 
 import json
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,24 @@ def read_lines[T](path: Path, take: Callable[[Any], T]) -> list[T]:
         except (KeyError, TypeError, ValueError) as error:
             raise BadInput(f"{path}, line {number}: a field is missing or has the wrong type ({error})") from None
     return taken
+
+
+def as_number(cell: Any) -> float | None:
+    """Writers also save a number as a string or in a list of one, and a missing one as NaN."""
+    if isinstance(cell, list) and len(cell) == 1:
+        (cell,) = cell
+    try:
+        number = math.nan if cell is None else float(cell)
+    except (TypeError, ValueError):
+        raise ValueError(f"{cell!r} is not a number") from None
+    return number if math.isfinite(number) else None
+
+
+def as_index(cell: Any) -> int:
+    number = as_number(cell)
+    if number is None or not number.is_integer():
+        raise ValueError(f"{cell!r} is not a whole number")
+    return int(number)
 
 
 def _text(path: Path) -> str:

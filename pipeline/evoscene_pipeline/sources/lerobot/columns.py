@@ -84,6 +84,8 @@ def _numbers(column: pa.Array) -> np.ndarray | None:
         fields = [_numbers(part) for part in column.flatten()]
         parts = [part.reshape(len(column), -1) for part in fields if part is not None]
         return np.concatenate(parts, axis=1) if parts and len(parts) == len(fields) else None
+    if isinstance(column, _LISTS) and len(column) > 1 and column[-1].as_py() == []:
+        column = pa.concat_arrays([column[:-1], pa.nulls(1, column.type)])  # Another way to leave it empty.
     if not column.null_count:
         return nested_numbers(column)
     if (given := nested_numbers(column.drop_null())) is None:

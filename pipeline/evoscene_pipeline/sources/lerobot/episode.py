@@ -12,9 +12,9 @@ from evoscene_pipeline.sources.lerobot.features import UNDECLARED
 from evoscene_pipeline.sources.lerobot.layout import Location, Span
 from evoscene_pipeline.sources.lerobot.meta import Meta
 from evoscene_pipeline.sources.lerobot.pairing import RowClock
-from evoscene_pipeline.sources.lerobot.texts import indexed_texts, timed_texts, with_task
+from evoscene_pipeline.sources.lerobot.texts import annotations, with_task
 from evoscene_pipeline.sources.lerobot.tracks import ParquetImages, Video
-from evoscene_pipeline.sources.names import USUAL_SIGNALS, camera_words
+from evoscene_pipeline.sources.names import USUAL_SIGNALS, camera_doubts, camera_words, usual_columns
 from evoscene_pipeline.sources.recording import BadInput, Recording, Track, missing
 from evoscene_schemas.rows import Rows
 
@@ -27,8 +27,13 @@ def open_episode(meta: Meta, location: Location) -> Recording:
     length = len(columns.table)
     signals = {key: values.reshape(length, -1) for key, values in columns.numbers.items()}
     clock = _clock(meta, location, signals, length)
-    annotations = timed_texts(columns.table, clock.seconds) | indexed_texts(meta, signals)
+    annotated, text_faults = annotations(meta, columns.table, signals, clock.seconds)
     notes, described = [], {}
+    if location.length is not None and location.length != length:
+        more_or_fewer = "more" if length > location.length else "fewer"
+        notes.append(
+            f"there are {more_or_fewer} rows than the list of episodes says, and the rows are used as they are"
+        )
     for key, values in signals.items():
         feature = meta.features.get(key, UNDECLARED)
         described[key] = feature.dimensions(key, values.shape[1])
@@ -36,20 +41,21 @@ def open_episode(meta: Meta, location: Location) -> Recording:
             notes.append(f"{key} is declared with {declared} values and has {values.shape[1]}, which are all used")
     recording = Recording(
         file=location.spans[0].path,
-        rows=Rows(signals, annotations | columns.texts, np.ones(length, bool)),
+        rows=Rows(signals, annotated | columns.texts, np.ones(length, bool)),
         dimensions=described,
         cameras={},
         robot=meta.robot,
         fps=_rate(meta, signals),
         notes=tuple(notes),
         faults=columns.faults,
+        text_faults=text_faults,
     )
     recording = _with_cameras(meta, location, columns, clock, _with_single_steps(meta, columns, recording))
     recording = (
         galaxea.adapt(meta, recording) if galaxea.matches(signals) else with_task(meta, location.tasks, recording)
     )
     texts = recording.rows.texts
-    for key in annotations:  # A row that nobody annotated still has its task.
+    for key in annotated:  # A row that nobody annotated still has its task.
         texts[key] = [text or task for text, task in zip(texts[key], texts["task"], strict=True)]
     return _without_last_row(recording) if _lacks_last_action(signals) else recording
 
@@ -132,28 +138,27 @@ def _with_cameras(meta: Meta, location: Location, columns: Columns, clock: RowCl
             return ParquetImages(key, feature, meta, location.spans, len(columns.table), is_depth)
         return Video(key, feature, location.clips[key], clock, is_depth)
 
-    declared = {key: feature for key, feature in meta.features.items() if feature.is_camera}
-    colours = [key for key, feature in declared.items() if feature.shows == "colour"]
+    cameras = {key: feature for key, feature in meta.features.items() if feature.is_camera}
+    declared = {key: feature.shows for key, feature in cameras.items() if feature.is_declared}
+    colours = [key for key, shows in declared.items() if shows == "colour"]
     depths = _aligned(colours, [key for key in declared if key not in colours])
-    doubts, spare = dict(recording.doubts), set()
-    for key, feature in declared.items():
-        if key not in location.filmed and key not in columns.cameras:
+    doubts, spare = camera_doubts(declared)
+    for key in cameras:
+        if key not in declared:
+            spare |= {key}
+            doubts[key] = f"{key} has videos, but meta/info.json does not declare it"
+        elif key not in location.filmed and key not in columns.cameras:
             if meta.used_cameras and key not in meta.used_cameras:
-                spare.add(key)
+                spare |= {key}
             doubts[key] = (
                 f"the camera {key} is declared, but has no column and no files: {missing(location.clips[key].path)}"
             )
-        elif feature.shows == "either":
-            # It is depth if it is named so and nothing else, or after another camera.
-            if key.rpartition(".")[2].lower() == "depth" or camera_words(key) in map(camera_words, colours):
-                spare.add(key)
-            doubts[key] = f"{key} is named like a depth map, and is not declared as one"
     return replace(
         recording,
-        cameras={key: track(key, is_depth=False) for key, feature in declared.items() if feature.shows != "depth"},
+        cameras={key: track(key, is_depth=False) for key, feature in cameras.items() if feature.shows != "depth"},
         depths={key: track(depth, is_depth=True) for key, depth in depths.items()},
-        doubts=doubts,
-        spare_cameras=frozenset(spare),
+        doubts=recording.doubts | doubts,
+        spare_cameras=spare,
     )
 
 
@@ -167,8 +172,8 @@ def _aligned(colours: list[str], depths: list[str]) -> dict[str, str]:
 
 def _lacks_last_action(signals: dict[str, np.ndarray]) -> bool:
     """Making each row's action from the next row's state leaves the last one empty."""
-    action = signals.get("action")
-    return action is not None and len(action) > 1 and bool(np.isnan(action[-1]).all() and np.isfinite(action[-2]).all())
+    actions = (signals[key] for key in usual_columns("action", signals))
+    return any(len(action) > 1 and np.isnan(action[-1]).all() and np.isfinite(action[-2]).all() for action in actions)
 
 
 def _without_last_row(recording: Recording) -> Recording:

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
+from evoscene_pipeline.sources.names import Shows, array_shows, camera_shows
 from evoscene_pipeline.sources.recording import MAX_SIGNAL_WIDTH, dimensions, numbered
-from evoscene_schemas.robot import Dimension, Kind, words
-
-SMALLEST_IMAGE = 16
+from evoscene_schemas.robot import Dimension, Kind
 
 
 @dataclass(frozen=True)
@@ -17,7 +16,8 @@ class Feature:
     names: tuple[str, ...] = ()
     details: dict[str, Any] = field(default_factory=dict)  # Of a video or an image.
     is_camera: bool = False
-    shows: Literal["colour", "depth", "either"] = "colour"
+    shows: Shows = "colour"
+    is_declared: bool = True
     # From modality.json, by position.
     part_names: dict[int, str] = field(default_factory=dict)
     kinds: dict[int, Kind] = field(default_factory=dict)
@@ -33,24 +33,27 @@ class Feature:
         return dimensions(key, names, kinds, "modality.json")
 
 
-UNDECLARED = Feature()
+UNDECLARED = Feature(is_declared=False)
+UNDECLARED_VIDEO = Feature("video", is_camera=True, is_declared=False)
 
 
 def read_feature(key: str, entry: dict[str, Any]) -> Feature:
     details = (entry.get("video_info") or {}) | (entry.get("info") or {})
     dtype, shape = str(entry.get("dtype")).strip().lower(), entry.get("shape")
     shape = tuple(shape) if isinstance(shape, list) and all(isinstance(size, int) for size in shape) else ()
-    has_image_shape = len(shape) == 3 and {shape[0], shape[2]} & {1, 3, 4} and sorted(shape)[1] >= SMALLEST_IMAGE
-    # Whatever its type says, a camera is looked for, and never passed over in silence.
-    is_camera = dtype in ("video", "image") or bool(has_image_shape) or (".images." in key and len(shape) != 1)
-    feature = Feature(dtype, shape, tuple(_flattened(entry.get("names"))), details, is_camera)
-    if details.get("is_depth_map") or details.get("video.is_depth_map"):
-        return replace(feature, shows="depth")
-    # LeRobot used to write a false flag for every video, so that says nothing.
-    if {"depth", "depths"} & set(words(key)) and not {"rgb", "color", "colour"} & set(words(key)):
-        is_grey = len(shape) == 2 or 1 in shape or str(details.get("video.pix_fmt")).startswith("gray")
-        return replace(feature, shows="depth" if is_grey else "either")
-    return feature
+    shows = _shows(key, dtype, shape, details)
+    # LeRobot used to write a false flag for every video, so only a true one says anything.
+    if shows and (details.get("is_depth_map") or details.get("video.is_depth_map")):
+        shows = "depth"
+    return Feature(dtype, shape, tuple(_flattened(entry.get("names"))), details, bool(shows), shows or "colour")
+
+
+def _shows(key: str, dtype: str, shape: tuple[int, ...], details: dict[str, Any]) -> Shows | None:
+    is_array = bool(shape) and dtype.startswith(("float", "int", "uint", "bool"))
+    # With no type or no shape to go by, a camera is still looked for, and never passed over in silence.
+    if dtype in ("video", "image") or (not is_array and ".images." in key and len(shape) != 1):
+        return camera_shows(key, len(shape) == 2 or 1 in shape or str(details.get("video.pix_fmt")).startswith("gray"))
+    return array_shows(key, shape, is_bytes=dtype == "uint8" or not is_array)
 
 
 def with_modality(features: dict[str, Feature], modality: dict[str, Any]) -> dict[str, Feature]:

@@ -5,18 +5,23 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from evoscene_pipeline.sources.lerobot.meta import Meta, read_episode_table
 from evoscene_pipeline.sources.recording import BadInput, episode_number, missing, reading
+from evoscene_pipeline.sources.text import as_index
 
 Listed = dict[int, dict[str, Any]]
+_CONTENT_STORES = {"blobs", "annex"}  # The Hub's cache and git-annex link all files of equal content to one.
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,7 @@ class Clip:
     file_stop: float | None = None  # Of the last episode in the file.
     rows_before: int = 0  # With no times given: the rows of the episodes before it ...
     rows_in_file: int | None = None  # ... and of all that share the file.
-    shared_with: int | None = None  # An episode to which the metadata gives some of the same frames.
+    shared_with: int | None = None  # An episode to which the metadata or a link gives some of the same frames.
 
 
 @dataclass(frozen=True)
@@ -47,9 +52,19 @@ class Location:
     number: int
     spans: list[Span]
     tasks: list[str]  # As the episode table lists them.
+    length: int | None  # Likewise.
     is_listed: bool
     filmed: frozenset[str]  # The cameras of which the dataset has any video.
     clips: dict[str, Clip]  # For every camera, where its video would be.
+
+    def lacks_rows(self) -> bool:
+        """Whether it has fewer rows than are listed, and no video to show that it is whole or which were cut."""
+        if self.filmed or not self.length:
+            return False
+        with suppress(BadInput), reading(self.spans[0].path):  # Opening the episode reports that.
+            stops = [pq.read_metadata(s.path).num_rows if s.stop is None else s.stop for s in self.spans]
+            return 0 < sum(stops) - sum(span.start for span in self.spans) < self.length
+        return False
 
 
 def locate_episodes(meta: Meta, damaged: dict[Path, str]) -> list[Location]:
@@ -67,12 +82,16 @@ def locate_episodes(meta: Meta, damaged: dict[Path, str]) -> list[Location]:
 
     find_clips = _shared_clips if meta.shares_files else _own_clips
     clips = {key: find_clips(meta, key, listed, spans) for key, feature in meta.features.items() if feature.is_camera}
+    filming = [key for key in clips if meta.features[key].dtype == "video"]
+    if len({clips[key][min(spans)].path for key in filming}) < len(filming):
+        raise BadInput(f"{meta.root}/meta/info.json has a video_path that gives several cameras one file. Correct it")
     filmed = frozenset(key for key in clips if any(map(os.path.lexists, {clip.path for clip in clips[key].values()})))
     return [
         Location(
             number,
             spans[number],
             tasks=_as_list(listed.get(number, {}).get("tasks")),
+            length=_listed_length(listed.get(number, {})),
             is_listed=(number in listed or not listed) and number not in meta.discarded,
             filmed=filmed,
             clips={key: clips[key][number] for key in clips},
@@ -92,6 +111,12 @@ def shared_files(meta: Meta, numbers: Container[int]) -> Iterator[Path]:
 
 def _as_list(tasks: object) -> list[str]:
     return [task for task in (tasks if isinstance(tasks, list) else [tasks]) if isinstance(task, str)]
+
+
+def _listed_length(row: dict[str, Any]) -> int | None:
+    with suppress(ValueError):  # The rows have the last word on it.
+        return as_index(row.get("length"))
+    return None
 
 
 def _data_files(meta: Meta) -> list[Path]:
@@ -125,13 +150,21 @@ def _shared_spans(meta: Meta, damaged: dict[Path, str]) -> dict[int, list[Span]]
     for path in _data_files(meta):
         try:
             with reading(path):
-                numbers = pq.ParquetFile(path).read(["episode_index"])[0].to_numpy().astype(np.int64)
+                numbers = _episode_numbers(path)
         except BadInput as problem:
             damaged[path] = str(problem)
             continue
         for start, stop in pairwise([*np.flatnonzero(np.diff(numbers, prepend=-1)).tolist(), len(numbers)]):
             spans[int(numbers[start])].append(Span(path, start, stop))
     return dict(spans)
+
+
+def _episode_numbers(path: Path) -> np.ndarray:
+    column = pq.ParquetFile(path).read(["episode_index"])[0]
+    numbers = pc.list_flatten(column) if pa.types.is_nested(column.type) else column
+    if numbers.null_count or len(numbers) != len(column):
+        raise BadInput(f"{path} does not have one episode_index in every row. Correct that column")
+    return numbers.cast(pa.int64()).to_numpy()
 
 
 def _own_clips(meta: Meta, key: str, _: Listed, spans: dict[int, list[Span]]) -> dict[int, Clip]:
@@ -142,7 +175,21 @@ def _own_clips(meta: Meta, key: str, _: Listed, spans: dict[int, list[Span]]) ->
     owners = {clip.path: number for number, clip in clips.items()}
     if len(owners) < len(clips):
         raise BadInput(f"{meta.root}/meta/info.json has a video_path that gives several episodes one file. Correct it")
+    linked: dict[tuple[int, int], int] = {}
+    for number, clip in sorted(clips.items()):
+        with suppress(OSError):  # Opening the episode reports a missing file.
+            status = clip.path.stat()
+            first = linked.setdefault((status.st_dev, status.st_ino), number)
+            is_shared = status.st_ino and first != number
+            if is_shared and not _may_share(clip.path, spans[first][0].path, spans[number][0].path):
+                clips[first] = replace(clips[first], shared_with=number)
+                clips[number] = replace(clip, shared_with=first)
     return clips
+
+
+def _may_share(video: Path, first: Path, second: Path) -> bool:
+    """Whether one video may serve the episodes of both data files."""
+    return first.samefile(second) or not _CONTENT_STORES.isdisjoint(video.resolve().parts[-6:-1])
 
 
 def _shared_video(meta: Meta, key: str, number: int, row: dict[str, Any]) -> Path:

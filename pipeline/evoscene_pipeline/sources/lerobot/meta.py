@@ -1,10 +1,8 @@
 """A LeRobot dataset's `meta` folder."""
 
 import re
-import sys
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -12,9 +10,10 @@ from typing import Any
 import pyarrow.parquet as pq
 
 from evoscene_pipeline.sources.lerobot.features import Feature, read_feature, with_modality
+from evoscene_pipeline.sources.lerobot.splits import Splits, read_splits
+from evoscene_pipeline.sources.lerobot.text_tables import TextTable, read_text_tables
 from evoscene_pipeline.sources.recording import BadInput, Place, reading
-from evoscene_pipeline.sources.text import read_json, read_lines
-from evoscene_schemas.robot import words
+from evoscene_pipeline.sources.text import as_index, as_number, read_json, read_lines
 
 _V2_PATHS = (
     "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
@@ -24,11 +23,7 @@ _V3_PATHS = (
     "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
     "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
 )
-
-
-_HELD_OUT_WORDS = {"test", "val", "valid", "validation", "eval", "evaluation"}
-_KNOWN_FILES = ("episodes", "stats", "tasks.")
-LARGEST_TEXT_TABLE = 64 << 20
+_NUMBER_CELLS = re.compile(r"data_(chunk|file)_index|videos_.+_(chunk_index|file_index|from_timestamp|to_timestamp)")
 
 
 @dataclass(frozen=True)
@@ -44,9 +39,10 @@ class Meta:
     features: dict[str, Feature]
     tasks: dict[int, str]
     rival_tasks: dict[int, list[str]]  # Numbers that a merge has given to several texts.
-    text_tables: dict[str, dict[int, str]]  # By the column that holds their numbers.
+    task_table: TextTable  # The tasks again, for other columns that point at them.
+    text_tables: tuple[TextTable, ...]
     used_cameras: frozenset[str]  # As modality.json lists them, if it does.
-    held_out: tuple[Container[int], ...]  # The episodes of each test or validation split.
+    splits: Splits
     discarded: frozenset[int]  # GR00T's recorder marks failed takes so, and leaves them in the list.
     notes: tuple[str, ...]
 
@@ -57,7 +53,7 @@ class Meta:
 
     @property
     def tasks_file(self) -> Path:
-        return _tasks_file(self.root / "meta", self.shares_files)
+        return self.task_table.path
 
     def data_file(self, episode: int, chunk: int | None = None, file: int | None = None) -> Path:
         return self._filled("data_path", self.data_template, episode, chunk, file)
@@ -96,7 +92,9 @@ def read_meta(place: Place) -> Meta:
         data, video = _V3_PATHS if version.startswith("v3") else _V2_PATHS
         features = {key: read_feature(key, entry) for key, entry in info["features"].items() if isinstance(entry, dict)}
         features, used_cameras, notes = _with_modality_file(path.with_name("modality.json"), features)
-        robot, tasks = str(info.get("robot_type") or "unknown"), _tasks(_tasks_file(path.parent, version >= "v3"))
+        robot, tasks_file = str(info.get("robot_type") or "unknown"), _tasks_file(path.parent, version >= "v3")
+        tasks = _tasks(tasks_file)
+        task_rows = [{"task_index": number, "task": text} for number, texts in tasks.items() for text in texts]
         return Meta(
             root=place.path,
             name=place.label.name,
@@ -109,9 +107,10 @@ def read_meta(place: Place) -> Meta:
             features=features,
             tasks={number: texts[0] for number, texts in tasks.items()},
             rival_tasks={number: texts for number, texts in tasks.items() if len(texts) > 1},
-            text_tables=_text_tables(path.parent),
+            task_table=TextTable.from_rows(tasks_file, task_rows),
+            text_tables=tuple(read_text_tables(path.parent)),
             used_cameras=used_cameras,
-            held_out=tuple(_held_out(path, info.get("splits"))),
+            splits=read_splits(path, info.get("splits")),
             discarded=frozenset(map(int, info.get("discarded_episode_indices") or ())),
             notes=notes,
         )
@@ -126,7 +125,7 @@ def read_episode_table(meta: Meta, damaged: dict[Path, str]) -> dict[int, dict[s
     if not meta.shares_files:
         path = folder / "episodes.jsonl"
         return _by_number(
-            path, read_lines(path, lambda line: (int(line["episode_index"]), line)) if path.exists() else []
+            path, read_lines(path, lambda line: (as_index(line["episode_index"]), line)) if path.exists() else []
         )
     episodes = []
     for path in sorted((folder / "episodes").rglob("[!.]*.parquet")):
@@ -142,16 +141,24 @@ def read_episode_table(meta: Meta, damaged: dict[Path, str]) -> dict[int, dict[s
 def _episode_rows(path: Path) -> list[tuple[int, dict[str, Any]]]:
     with reading(path):
         file = pq.ParquetFile(path)
-        rows = file.read([key for key in file.schema_arrow.names if not key.startswith("stats/")]).to_pylist()
-        # Some writers join the parts of a column's name with underscores.
-        return [(int(row["episode_index"]), {key.replace("/", "_"): row[key] for key in row}) for row in rows]
+        stored = file.read([key for key in file.schema_arrow.names if not key.startswith("stats/")]).to_pydict()
+        columns = {}
+        for key, cells in stored.items():
+            name = key.replace("/", "_")  # As some writers join the parts.
+            try:
+                columns[name] = list(map(as_number, cells)) if _NUMBER_CELLS.fullmatch(name) else cells
+            except ValueError as error:
+                raise BadInput(f"{path} has a faulty {key}: {error}. Correct that column") from None
+        numbers = map(as_index, columns["episode_index"])
+        return [(number, {key: cells[row] for key, cells in columns.items()}) for row, number in enumerate(numbers)]
 
 
 def _by_number(path: Path, episodes: Iterable[tuple[int, dict[str, Any]]]) -> dict[int, dict[str, Any]]:
     found: dict[int, dict[str, Any]] = {}
     for number, row in episodes:
         first = found.setdefault(number, row)
-        if any(first.get(key) != cell for key, cell in row.items() if key == "tasks" or key.startswith("videos_")):
+        compared = (key for key in row if key == "tasks" or key.startswith("videos_"))
+        if first is not row and any(first.get(key) != row[key] for key in compared):
             raise BadInput(f"{path} lists episode {number} twice, with other tasks or videos. Keep the right one")
     return found
 
@@ -170,9 +177,9 @@ def _tasks(path: Path) -> dict[int, list[str]]:
         with reading(path):
             columns = pq.ParquetFile(path).read().to_pydict()
             texts = columns["__index_level_0__" if "__index_level_0__" in columns and "task" not in columns else "task"]
-            pairs = [(int(number), _text(text)) for number, text in zip(columns["task_index"], texts, strict=True)]
+            pairs = [(as_index(number), _text(text)) for number, text in zip(columns["task_index"], texts, strict=True)]
     else:
-        pairs = read_lines(path, lambda line: (int(line["task_index"]), _text(line["task"])))
+        pairs = read_lines(path, lambda line: (as_index(line["task_index"]), _text(line["task"])))
     tasks = defaultdict(list)
     for number, text in dict.fromkeys(pairs):
         tasks[number].append(text)
@@ -183,22 +190,6 @@ def _text(task: object) -> str:
     if not isinstance(task, str | None):
         raise TypeError(f"the task {task!r} is not text")
     return task or ""
-
-
-def _text_tables(folder: Path) -> dict[str, dict[int, str]]:
-    """Any other table of numbers and texts, such as subtasks.parquet. A file that is not one is passed over."""
-    tables = {}
-    for path in sorted([*folder.glob("[!.]*.parquet"), *folder.glob("[!.]*.jsonl")]):
-        with suppress(BadInput), reading(path):
-            if path.name.startswith(_KNOWN_FILES) or path.stat().st_size > LARGEST_TEXT_TABLE:
-                continue
-            rows = pq.ParquetFile(path).read().to_pylist() if path.suffix == ".parquet" else read_lines(path, dict)
-            number = next(key for key, value in rows[0].items() if isinstance(value, int) and "index" in words(key))
-            texts = [key for key, value in rows[0].items() if isinstance(value, str)]
-            text = min(texts, key=lambda key: key not in ("task", number.removesuffix("_index"), "__index_level_0__"))
-            if number not in ("task_index", "frame_index", "index"):
-                tables[number] = {int(row[number]): _text(row[text]) for row in rows}
-    return tables
 
 
 def _with_modality_file(
@@ -215,15 +206,3 @@ def _with_modality_file(
             return with_modality(features, modality), cameras, ()
     except BadInput:
         return features, frozenset(), ("meta/modality.json is not in GR00T's form, and is not used",)
-
-
-def _held_out(path: Path, splits: object) -> Iterator[Container[int]]:
-    for name, episodes in (splits if isinstance(splits, dict) else {}).items():
-        if not _HELD_OUT_WORDS.intersection(words(name)):
-            continue
-        if isinstance(episodes, list) and all(isinstance(number, int) for number in episodes):
-            yield frozenset(episodes)
-        elif span := re.fullmatch(r"\s*(\d*)\s*:\s*(\d*)\s*", str(episodes)):
-            yield range(int(span[1] or 0), int(span[2] or sys.maxsize))
-        elif episodes:
-            raise BadInput(f'{path} gives its {name} split as {episodes!r}. Write its episodes as "START:STOP"')

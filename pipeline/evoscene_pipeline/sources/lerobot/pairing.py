@@ -27,8 +27,8 @@ class Pairing(NamedTuple):
 def pair(camera: str, clip: Clip, video: Seconds, clock: RowClock) -> Pairing:
     if clip.shared_with is not None:
         raise BadInput(
-            f"the metadata gives the same frames of {clip.path} to this episode and to episode{clip.shared_with}, as "
-            "a faulty merge does. Correct the video's file and times there"
+            f"the metadata or a link gives the same frames of {clip.path} to this episode and to "
+            f"episode{clip.shared_with}, as a faulty merge does. Give each its own file or times"
         )
     rows = clock.seconds
     period, row_period = _period(video) or _period(rows), _period(rows)

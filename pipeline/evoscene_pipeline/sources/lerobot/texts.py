@@ -1,49 +1,81 @@
 """Every text of a LeRobot episode: its task, the texts behind other indices, and timed annotations."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from jaxtyping import Float
 
 from evoscene_pipeline.sources.lerobot.meta import Meta
+from evoscene_pipeline.sources.lerobot.text_tables import TextTable
 from evoscene_pipeline.sources.recording import BadInput, Recording, is_blank, task_from_name
+from evoscene_pipeline.sources.text import as_number
 from evoscene_schemas.robot import words
 from evoscene_schemas.rows import PHRASING_SEPARATOR
 
 LISTED, IN_ROWS = "episode_task", "row_task"  # The other two places where a task can be stated.
 TIMED = "language_persistent"
 
-
-def indexed_texts(meta: Meta, signals: dict[str, np.ndarray]) -> dict[str, Sequence[str]]:
-    """For each column of numbers that stand for texts, those texts. `subtask_index` gives `subtask` too."""
-    found: dict[str, Sequence[str]] = {}
-    for key, values in signals.items():
-        points_at_tasks = key.startswith("annotation.") or key.endswith("_task_index")
-        table = meta.text_tables.get(key, meta.tasks if points_at_tasks else {})
-        if table and values.shape[1] == 1 and not table.keys().isdisjoint(numbers := values[:, 0].tolist()):
-            found[key] = [table.get(number, "") for number in numbers]
-            if key in meta.text_tables:
-                found.setdefault(key.removesuffix("_index"), found[key])
-    return found
+Texts = dict[str, Sequence[str]]
 
 
-def timed_texts(table: pa.Table, seconds: Float[np.ndarray, " rows"]) -> dict[str, Sequence[str]]:
+def annotations(
+    meta: Meta, table: pa.Table, signals: dict[str, np.ndarray], seconds: Float[np.ndarray, " rows"]
+) -> tuple[Texts, dict[str, str]]:
+    """The texts behind indices and times, and why any other of them cannot be used."""
+    entries = table[TIMED][0].as_py() if TIMED in table.column_names else None
+    timed, faults = _timed_texts(entries if isinstance(entries, list) else [], seconds)
+    numbers = {key: values[:, 0] for key, values in signals.items() if values.shape[1] == 1}
+    found, origins = Texts(), dict[str, Path]()
+    for name, texts, field, columns in _lookups(meta, numbers):
+        try:
+            column = texts.look_up(field, {index: numbers[key] for index, key in columns.items()})
+        except BadInput as problem:
+            faults[name] = str(problem)
+            continue
+        if any(column):
+            first = origins.setdefault(name, texts.path)
+            if found.setdefault(name, column) != column:
+                faults[name] = f"{first} and {texts.path} give other texts for {name}. Remove one"
+    return {name: column for name, column in (timed | found).items() if name not in faults}, faults
+
+
+def _lookups(meta: Meta, present: Collection[str]) -> Iterator[tuple[str, TextTable, str, dict[str, str]]]:
+    """The name of each text, with its table, its field there, and the columns that point into the table."""
+    served = set()
+    for table in meta.text_tables:
+        if columns := table.columns(present):
+            served.add(subject := next(iter(columns.values())))
+            yield from ((name, table, field, columns) for name, field in table.named_fields(subject))
+    for key in present:
+        if (key.startswith("annotation.") or key.endswith("_task_index")) and key not in served:
+            yield from ((key, meta.task_table, field, {"task_index": key}) for field in meta.task_table.fields)
+
+
+def _timed_texts(entries: Sequence[Any], seconds: Float[np.ndarray, " rows"]) -> tuple[Texts, dict[str, str]]:
     """Each annotation holds until the next of its style. Those of `task_aug` are wordings of the whole task."""
-    entries = (table[TIMED][0].as_py() or []) if TIMED in table.column_names else []
-    timed = [entry for entry in entries if isinstance(entry, dict) and entry.get("style") and entry.get("content")]
-    timed.sort(key=lambda entry: entry.get("timestamp") or 0)
-    found: dict[str, Sequence[str]] = {}
-    for style in dict.fromkeys(entry["style"] for entry in timed):
-        texts = [entry["content"] for entry in timed if entry["style"] == style]
+    by_style, faults = defaultdict(list), {}
+    for entry in entries:
+        match entry:
+            case {"style": str(style), "content": str(content)} if style and content:
+                try:
+                    by_style[style].append((as_number(entry.get("timestamp")) or 0, content))
+                except ValueError as error:
+                    faults[style] = f"a timestamp of {style} in {TIMED} is faulty: {error}. Give it in seconds"
+    found = Texts()
+    for style, timed in by_style.items():
+        starts, texts = zip(*sorted(timed, key=itemgetter(0)), strict=True)
         if style == "task_aug":
             found[style] = [PHRASING_SEPARATOR.join(texts)] * len(seconds)
         else:
-            starts = np.float32([entry.get("timestamp") or 0 for entry in timed if entry["style"] == style])
-            begun = starts.searchsorted(seconds.astype(np.float32), side="right")
+            begun = np.array(starts, np.float32).searchsorted(seconds.astype(np.float32), side="right")
             found[style] = [texts[count - 1] if count else "" for count in begun]
-    return found
+    return found, faults
 
 
 def with_task(meta: Meta, listed: Sequence[str], recording: Recording) -> Recording:
