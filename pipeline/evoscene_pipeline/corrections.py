@@ -98,6 +98,11 @@ class Corrections:
             removed_episodes=self.removed_episodes or flags.removed_episodes,
         )
 
+    def alone(self, flags: Flags, robot: Robot) -> Flags:
+        """Of `flags`, which include these corrections, only the kinds and names that this command gives."""
+        kinds = self.applied_to(flags.replace(kinds={}), robot).kinds
+        return flags.replace(kinds=kinds, names=Corrections(names=self.names).applied_to(Flags(), robot).names)
+
 
 def _parts(text: str) -> tuple[str, ...]:
     return tuple(part.strip() for part in text.split(","))

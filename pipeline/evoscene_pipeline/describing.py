@@ -8,7 +8,6 @@ import numpy as np
 
 from evoscene_pipeline import evidence, kinds, workspace
 from evoscene_pipeline.changes import released_shards
-from evoscene_pipeline.evidence import Signs
 from evoscene_pipeline.request import Request
 from evoscene_pipeline.survey import Form, Offer, Survey, difference
 from evoscene_schemas import mixing
@@ -53,7 +52,7 @@ class _Member:
 
     def description(self, flags: Flags) -> Description:
         state, action = (
-            [dimension for key in keys for dimension in kinds.decided(key, self.robot.signals[key], flags)]
+            [dimension for key in keys for dimension in kinds.decided(key, self.robot.signals, flags)]
             for keys in (self.robot.state, self.robot.action)
         )
         return Description(self.owner, state, action)
@@ -74,10 +73,12 @@ def describe(folder: Folder, base: Manifest | None, survey: Survey, settings: Se
     )
     _refuse(mixing.meaning_conflict([member.description(flags) for member in members], flags.mix))
     if base:
-        _check_earlier_flags_fit(members, flags, request)
+        _check_earlier_flags_fit(members, earlier, flags, request.corrections.alone(flags, common.robot))
+        if added:
+            _check_one_label_fits(base, added, flags, request)
     if (added or request.corrections.fps) and "rates" not in flags.mix:
         _refuse(mixing.rate_conflict(_rates(base, added, flags, request)))
-    signals = {key: kinds.decided(key, found, flags) for key, found in common.robot.signals.items()}
+    signals = {key: kinds.decided(key, common.robot.signals, flags) for key in common.robot.signals}
     robot = common.robot.replace(name=flags.robot or common.robot.name, signals=signals)
     if not base or added or (robot.state, robot.action) != (base.robot.state, base.robot.action):
         extents = list(_extents(folder if base else None, robot, added))  # This also checks that the values are finite.
@@ -110,7 +111,7 @@ def _store(folder: Folder, base: Manifest, settings: Settings, request: Request)
 
 
 def _sources(survey: Survey, added: Sequence[Offer]) -> Iterator[_Member]:
-    """One for each source. A merged one can have episodes of positions and episodes of deltas, and then gives two."""
+    """One for each source. A merged one can have episodes whose actions mean different things, and then gives more."""
     by_source: dict[tuple[str, Form], list[Offer]] = defaultdict(list)
     for offer in survey.offers.values():
         by_source[offer.episode.source, offer.scan.form].append(offer)
@@ -120,20 +121,12 @@ def _sources(survey: Survey, added: Sequence[Offer]) -> Iterator[_Member]:
         if not signs and (form, source in growing) in seen:
             continue
         seen.add((form, source in growing))
-        by_sign = [
-            {name: found for name, found in signs.items() if _mostly(found, form, way)} for way in ("state", "change")
-        ]
-        groups = {next(iter(group)): group for group in by_sign} if all(by_sign) else {source: signs}
+        alike = evidence.alike(signs, form.action)
+        groups = {next(iter(group)): group for group in alike} if len(alike) > 1 else {source: signs}
         for owner, group in groups.items():
             robot = form.robot()
             robot = robot.replace(signals=kinds.with_evidence(robot, list(group.values())))
             yield _Member(owner, form.views, robot, form.texts, is_new=source in growing)
-
-
-def _mostly(signs: Signs, form: Form, way: str) -> bool:
-    """Whether most of the action's moving dimensions track the state in this way."""
-    shown: list[str] = [sign.tracks for key in form.action for sign in signs.get(key, ()) if sign.tracks != "untested"]
-    return 3 * shown.count(way) > 2 * len(shown)
 
 
 def _common(members: Sequence[_Member], is_named: bool) -> _Member:
@@ -153,17 +146,33 @@ def _common(members: Sequence[_Member], is_named: bool) -> _Member:
     return _Member(first.owner, first.views, robot, texts)
 
 
-def _check_earlier_flags_fit(members: Sequence[_Member], flags: Flags, request: Request) -> None:
-    """What was said of the store's sources must not hide that a new one is different."""
-    store, said = members[0], request.corrections
-    now = flags.replace(
-        kinds=flags.kinds if said.kinds or said.velocities else {}, names=flags.names if said.names else {}
-    )
-    flagged, found = store.description(flags), store.description(now)
+def _check_earlier_flags_fit(members: Sequence[_Member], earlier: Flags, flags: Flags, now: Flags) -> None:
+    """What was said of the store's sources must not hide that a new one is different, unless it is said `now` too."""
+    # Taking a kind back says nothing about the new source, whose kind the store would then take on.
+    said = {key: earlier.kinds.get(key, {}) | now.kinds.get(key, {}) for key in earlier.kinds | now.kinds}
+    flagged, found = members[0].description(flags.replace(kinds=said)), members[0].description(now)
     filled = Description(STORE, combined(found.state, flagged.state), combined(found.action, flagged.action))
     for description in (member.description(now) for member in members if member.is_new):
         if mixing.meaning_conflict([filled, description], flags.mix):
             _refuse(mixing.meaning_conflict([flagged, description], flags.mix))
+
+
+def _check_one_label_fits(base: Manifest, added: Sequence[Offer], flags: Flags, request: Request) -> None:
+    """`--fps` labels a whole store, so it must not reach episodes for which it was not given."""
+    if not flags.fps:
+        return
+    correct = "`evoscene-pipeline build-teachers STORE --out STORE --fps {}`".format
+    if not request.corrections.fps:
+        if "rates" in flags.mix and (conflict := mixing.rate_conflict(_rates(base, added, flags, request))):
+            raise EvoSceneError(f"{conflict.text}, but an earlier --fps would label all alike. Run {correct('auto')}.")
+        return
+    for rate in {base.flags.fps or episode.fps for episode in base.kept_episodes}:
+        if not rate or mixing.rate_conflict({rate: STORE, flags.fps: "--fps"}):
+            raise EvoSceneError(
+                f"--fps {flags.fps:g} would also relabel the store's episodes, which have "
+                f"{f'{rate:.3g} frames/s' if rate else 'no stated rate'}. If it is their rate too, first run "
+                f"{correct(f'{flags.fps:g}')}. If not, {_APART.lower()}, or omit --fps and pass --mix rates."
+            )
 
 
 def _rates(base: Manifest | None, added: Sequence[Offer], flags: Flags, request: Request) -> dict[float, str]:
@@ -186,4 +195,4 @@ def _extents(folder: Folder | None, robot: Robot, added: Sequence[Offer]) -> Ite
         by_source[offer.episode.source].append(offer)
     for source, offers in by_source.items():
         bounds = np.stack([offer.scan.bounds for offer in offers])
-        yield Extents(source, [offer.episode.name for offer in offers], np.abs(bounds).max(axis=1))
+        yield Extents(source, [offer.episode.name for offer in offers], bounds)

@@ -81,9 +81,9 @@ def open_episode(entry: Entry, choices: Choices, settings: Settings) -> OpenEpis
         state=map_signals("state", recording, choices),
         action=map_signals("action", recording, choices),
     )
-    for topic, answer in (("instruction", choices.instruction), ("red_blue", choices.red_blue)):
-        if topic in recording.doubts and not answer:
-            raise BadInput(recording.doubts[topic])
+    for topic, question in recording.questions.items():
+        if not getattr(choices, topic):
+            raise BadInput(question)
     for key in (*recording.state, *recording.action):
         if len(rows.signals[key]) != len(rows.usable):
             raise BadInput(

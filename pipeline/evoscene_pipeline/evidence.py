@@ -27,6 +27,7 @@ class Sign(NamedTuple):
     tracks: Literal["state", "change", "neither", "untested"]
     which: int = -1  # Of the state's dimensions.
     is_clear: bool = False  # Slow curves can resemble each other by chance, so any other sign must show twice.
+    is_sole: bool = False  # It is near that one of the state's dimensions, and no other.
 
 
 Signs = dict[str, tuple[Sign, ...]]  # By signal.
@@ -49,6 +50,27 @@ def gather(signals: Mapping[str, np.ndarray], described: Signals, state_keys: Se
             counterparts = range(len(dimensions)) if are_unnamed_alike(dimensions, state_dimensions) else by_name
             found[key] = _signs(signals[key][:ROWS_LOOKED_AT].astype(np.float64), state, counterparts, by_name)
     return found
+
+
+def alike(episodes: Mapping[str, Signs], action: Sequence[str]) -> list[dict[str, Signs]]:
+    """Groups episodes by what most of the action tracks, and in which order. Those that are unclear are left out."""
+    groups: list[tuple[str, dict[int, int], dict[str, Signs]]] = []
+    for name, signs in episodes.items():
+        own = [sign for key in action for sign in signs.get(key, ())]
+        shown = [sign.tracks for sign in own if sign.tracks != "untested"]
+        if not (way := next((way for way in shown if 3 * shown.count(way) > 2 * len(shown)), None)):
+            continue
+        order = {position: sign.which for position, sign in enumerate(own) if sign.is_sole and sign.is_clear}
+        for its_way, its_order, members in groups:
+            if its_way == way and sum(its_order.get(position, which) != which for position, which in order.items()) < 2:
+                members[name] = signs
+                its_order |= order
+                break
+        else:
+            groups.append((way, order, {name: signs}))
+    # Noise hides that deltas track the state's change in some episodes, which is no difference.
+    has_positions = any(way == "state" for way, _, _ in groups)
+    return [members for way, _, members in groups if has_positions or way != "neither"]
 
 
 @np.errstate(all="ignore")  # A constant or missing value gives NaN, which passes no test below.
@@ -94,7 +116,8 @@ def _signs(
         else:
             is_tested = rows >= FEWEST_FOR_CORRELATION and np.ptp(values[:, position]) > 0
             sign = Sign("neither" if is_tested else "untested")
-        signs.append(sign)
+        is_sole = sign.tracks == "state" and np.flatnonzero(is_near[position]).tolist() == [sign.which]
+        signs.append(sign._replace(is_sole=is_sole))
     return tuple(signs)
 
 

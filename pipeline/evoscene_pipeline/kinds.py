@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from evoscene_pipeline.evidence import Sign, Signs
 from evoscene_pipeline.sources.recording import DECLARED
 from evoscene_schemas.manifest import Flags
-from evoscene_schemas.robot import UNRELATED, Dimension, Kind, Robot, Signals, words
+from evoscene_schemas.robot import TRACKS_CHANGE, UNRELATED, Dimension, Kind, Robot, Signals, words
 
 BY_FLAG, BY_NAME = "given by a flag", "its name says so"
+IS_STATE, TRACKS_STATE = "it is a state", "it tracks the state"
 SHARE_OF_EPISODES, OUTVOTED = 1 / 3, 4  # A sign must show this often, and this many times as often as its opposite.
 
 _AXES = {"x", "y", "z", "roll", "pitch", "yaw", "rx", "ry", "rz"}
@@ -22,27 +23,18 @@ _VELOCITY_ENDINGS |= {f"d{axis}" for axis in _AXES}
 
 def with_evidence(robot: Robot, episodes: Sequence[Signs]) -> Signals:
     """Fills in the kinds that are not declared from the signs in some episodes."""
-    state, places = robot.dimensions(robot.state), robot.places(robot.state)
-    is_velocity = [
-        dimension.kind == "velocity"
-        or (dimension.kind == "unknown" and _named_kind(key, robot.signals[key], place) == "velocity")
-        for dimension, (key, place) in zip(state, places, strict=True)
-    ]
+    places = robot.places(robot.state)
 
     def judged(key: str, place: int, dimension: Dimension) -> Dimension:
         if dimension.kind != "unknown":
             return dimension
         if key in robot.state:
-            if is_velocity[places.index((key, place))]:
-                return dimension.replace(kind="velocity", evidence=BY_NAME)
-            return dimension.replace(kind="position", evidence="it is a state")
+            return dimension.replace(kind="position", evidence=IS_STATE)
         sign = _prevailing([signs[key][place] for signs in episodes if key in signs])
         if sign.tracks == "change":
-            return dimension.replace(kind="velocity", evidence="it tracks the state's change")
-        if sign.tracks == "state" and is_velocity[sign.which]:
-            return dimension.replace(kind="velocity", evidence="it tracks a velocity in the state")
+            return dimension.replace(kind="velocity", evidence=TRACKS_CHANGE)
         if sign.tracks == "state":
-            return dimension.replace(kind="position", evidence="it tracks the state", tracks=places[sign.which])
+            return dimension.replace(kind="position", evidence=TRACKS_STATE, tracks=places[sign.which])
         return dimension.replace(evidence=UNRELATED if sign.tracks == "neither" else "it moves too little to tell")
 
     return {key: tuple(judged(key, *entry) for entry in enumerate(found)) for key, found in robot.signals.items()}
@@ -58,17 +50,31 @@ def without_evidence(signals: Signals) -> Signals:
     return {key: tuple(map(blank, found)) for key, found in signals.items()}
 
 
-def decided(key: str, found: Sequence[Dimension], flags: Flags) -> tuple[Dimension, ...]:
+def decided(key: str, signals: Signals, flags: Flags) -> tuple[Dimension, ...]:
     """One signal's dimensions, once the names and the user's flags have had their say."""
+    found = list(signals[key])
+    tracked = {other: _named(other, signals[other], flags) for other in {d.tracks[0] for d in found if d.tracks}}
+    for place, dimension in enumerate(found):
+        if dimension.tracks and dimension.evidence == TRACKS_STATE:  # It is whatever the state holds there.
+            other, its_place = dimension.tracks
+            if (kind := tracked[other][its_place].kind) in ("velocity", "unknown"):
+                what = "a velocity" if kind == "velocity" else "a dimension of unknown kind"
+                found[place] = dimension.replace(kind=kind, evidence=f"it tracks {what} in the state")
+    return _named(key, found, flags)
+
+
+def _named(key: str, found: Sequence[Dimension], flags: Flags) -> tuple[Dimension, ...]:
     if names := flags.names.get(key):
         found = [dimension.replace(name=name) for dimension, name in zip(found, names, strict=True)]
     result = []
     for place, dimension in enumerate(found):
-        named = _named_kind(key, found, place)
-        if flagged := flags.kinds.get(key, {}).get(place):
-            dimension = dimension.replace(kind=flagged, evidence=BY_FLAG)
-        elif dimension.kind == "unknown" and named:
-            dimension = dimension.replace(kind=named, evidence=BY_NAME)
+        named, flagged = _named_kind(key, found, place), flags.kinds.get(key, {}).get(place)
+        # Joints are told from poses by this, whatever their kind is said to be.
+        kept = f"; {UNRELATED}" if dimension.evidence == UNRELATED and (flagged or named) != "gripper" else ""
+        if flagged:
+            dimension = dimension.replace(kind=flagged, evidence=BY_FLAG + kept)
+        elif named and (dimension.kind == "unknown" or (dimension.evidence, named) == (IS_STATE, "velocity")):
+            dimension = dimension.replace(kind=named, evidence=BY_NAME + kept)
         elif dimension.kind == "position" and named == "gripper":  # Numbers cannot tell a gripper from a joint.
             dimension = dimension.replace(kind=named, evidence="; ".join(filter(None, [dimension.evidence, BY_NAME])))
         result.append(dimension)
@@ -80,7 +86,8 @@ def _prevailing(signs: Sequence[Sign]) -> Sign:
     ways = Counter(sign.tracks for sign in tested)
     for (tracks, which), count in Counter((sign.tracks, sign.which) for sign in tested).most_common():
         sign, opposed = Sign(tracks, which), ways["change" if tracks == "state" else "state"]
-        is_no_accident = count > 1 or (sign._replace(is_clear=True) in tested and 2 * count >= len(tested))
+        is_clear = any(other.is_clear for other in tested if (other.tracks, other.which) == (tracks, which))
+        is_no_accident = count > 1 or (is_clear and 2 * count >= len(tested))
         is_usual = count >= SHARE_OF_EPISODES * len(tested) and ways[tracks] >= OUTVOTED * opposed
         if tracks != "neither" and is_no_accident and is_usual:
             return sign

@@ -25,6 +25,7 @@ class Choices:
     arms_only: bool = False
     keep_unqualified: bool = False
     red_blue: RedBlue | None = None  # Only for files that leave the order of their colours in doubt.
+    inherited: frozenset[str] = frozenset()  # Of "instruction" and "red_blue", those that come from the store.
 
 
 def map_cameras(recording: Recording, choices: Choices) -> dict[str, str]:
@@ -34,7 +35,7 @@ def map_cameras(recording: Recording, choices: Choices) -> dict[str, str]:
         raise BadInput(f"{recording.file} comes with no colour camera")
     stored = [views for views in map(dict, choices.stored_cameras) if keys >= set(views.values())]
     if choices.cameras:
-        views = _chosen_cameras(keys, choices.cameras)
+        views = chosen_cameras(keys, choices.cameras)
     else:
         views = stored[0] if stored else _usual_cameras(recording)
     return {view: views[view] for view in (*VIEWS, *views) if view in views}
@@ -83,7 +84,7 @@ def _usual_signal(role: str, keys: Sequence[str]) -> tuple[str, ...]:
     return tuple(columns) if len(columns) == 1 else ()
 
 
-def _chosen_cameras(keys: Collection[str], chosen: Cameras) -> dict[str, str]:
+def chosen_cameras(keys: Collection[str], chosen: Cameras) -> dict[str, str]:
     views = {}
     for view in dict.fromkeys(view for view, _ in chosen):
         names = [name for other, name in chosen if other == view]

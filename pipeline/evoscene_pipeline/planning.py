@@ -4,12 +4,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from evoscene_pipeline import changes, sharding
+from evoscene_pipeline.answers import REMOVED, Answers, settle
 from evoscene_pipeline.describing import Described, describe
 from evoscene_pipeline.request import Request
 from evoscene_pipeline.survey import Survey
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.folder import Folder
-from evoscene_schemas.manifest import FRAMES, Column, Defaults, Episode, Manifest, Removed, Settings, Shard
+from evoscene_schemas.manifest import FRAMES, Column, Defaults, Episode, Manifest, Settings, Shard
 from evoscene_schemas.packing import Packing
 from evoscene_schemas.text import listing
 
@@ -21,21 +22,25 @@ class Draft:
     base: Manifest | None  # What stays of the store.
     added: list[Episode]
     described: Described
+    answers: Answers
 
 
 def make_draft(folder: Folder, base: Manifest | None, survey: Survey, settings: Settings, request: Request) -> Draft:
     """`base` comes from `workspace.load_plan(folder)`."""
     if base:
         base = _without_stale_episodes(folder, base, survey, request)
+    answers = settle(base, survey, request)
     described = describe(folder, base, survey, settings, request)
-    added = [offer.episode for name, offer in survey.offers.items() if not base or name not in base.episode_by_name]
+    stored = base.episode_by_name if base else {}
+    added = [_with_splits(offer.episode, survey) for name, offer in survey.offers.items() if name not in stored]
     if base:
         defaults = Defaults(
             state=described.robot.state, action=described.robot.action, instruction=settings.instruction
         )
-        episodes = _as_the_sources_have_them(base, survey, described.flags.removed_episodes)
+        restores = not request.sources and request.corrections.removed_episodes == "keep"
+        episodes = [_with_splits(_as_the_source_has_it(e, survey, answers, restores), survey) for e in base.episodes]
         base = base.replace(episodes=episodes, shards=_for_other_defaults(base, defaults))
-    return Draft(base, added, described)
+    return Draft(base, added, described, answers)
 
 
 def make_plan(
@@ -60,7 +65,7 @@ def make_plan(
     return Manifest(
         **vars(draft.described),
         columns=all_columns,
-        sources=tuple(source for name, source in sources.items() if name in used),
+        sources=tuple(s.replace(answers=draft.answers.get(name, {})) for name, s in sources.items() if name in used),
         skipped={name: skipped[name] for name in sorted(skipped) if name not in held},
         episodes=tuple(sorted(episodes, key=lambda episode: (order[episode.source], episode.number))),
         shards=tuple(
@@ -99,23 +104,21 @@ def _without_stale_episodes(folder: Folder, base: Manifest, survey: Survey, requ
     return _without(base, absent).replace(skipped=base.skipped | dict.fromkeys(absent, reason))
 
 
-def _as_the_sources_have_them(base: Manifest, survey: Survey, removed: Removed | None) -> list[Episode]:
-    """Follows the sources' splits, and their removing of episodes."""
-    gone = [episode.name for episode in base.kept_episodes if episode.name in survey.gone]
-    if gone and removed is None:
-        raise EvoSceneError(
-            f"The store has {listing(gone)}, which its source no longer has. To leave that out of new runs, pass "
-            "--removed-episodes drop. If the files were removed only to save room, pass --removed-episodes keep."
-        )
-    episodes = []
-    for episode in base.episodes:
-        offer, held_out, dropped = survey.offers.get(episode.name), episode.held_out, episode.dropped
-        if offer:
-            held_out, dropped = offer.episode.held_out, False
-        elif episode.name in survey.gone:
-            dropped = removed != "keep"
-        episodes.append(episode.replace(held_out=held_out or episode.name in survey.held_out_copies, dropped=dropped))
-    return episodes
+def _as_the_source_has_it(episode: Episode, survey: Survey, answers: Answers, restores: bool) -> Episode:
+    """Follows a source's removing of episodes."""
+    if episode.name in survey.gone:
+        return episode.replace(dropped=answers[episode.source].get(REMOVED) != "keep")
+    return (
+        episode.replace(dropped=False) if episode.dropped and (restores or episode.name in survey.offers) else episode
+    )
+
+
+def _with_splits(episode: Episode, survey: Survey) -> Episode:
+    """Only the dataset that held an episode out can take that back."""
+    earlier = episode.held_out_by or (episode.source,) * episode.held_out
+    splits = dict.fromkeys(earlier, True) | survey.splits.get(episode.name, {})
+    holding = sorted(name for name, holds in splits.items() if holds)
+    return episode.replace(held_out=bool(holding), held_out_by=holding) if splits else episode
 
 
 def _for_other_defaults(base: Manifest, defaults: Defaults) -> list[Shard]:

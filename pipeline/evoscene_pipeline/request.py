@@ -59,6 +59,7 @@ class Request:
             instruction=given.instruction or store.flags.instruction,
             keep_unqualified=given.keep_unqualified or store.flags.keep_unqualified,
             red_blue=given.red_blue or store.flags.red_blue,
+            inherited=frozenset(topic for topic in ("instruction", "red_blue") if not getattr(given, topic)),
         )
         return replace(self, choices=choices)
 

@@ -4,7 +4,7 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice, pairwise
 from pathlib import Path, PurePosixPath
@@ -59,6 +59,7 @@ class Scan:
     fingerprint: str
     files: list[Path]
     notes: tuple[str, ...]
+    questions: dict[str, str]  # Those that a flag has answered, by its name.
     signs: Signs | None  # Only some episodes of each dataset are looked at so closely ...
     image_sizes: list[tuple[int, int]] | None  # ... and only one is decoded.
 
@@ -96,7 +97,9 @@ class Survey:
     problems: dict[str, Problem] = field(default_factory=dict)
     opened: set[str] = field(default_factory=set)  # The names that its datasets would have had as problems.
     gone: set[str] = field(default_factory=set)  # Episodes of the store that their source no longer has.
-    held_out_copies: set[str] = field(default_factory=set)  # Episodes of which a copy is in a test split.
+    # By episode: whether each dataset that has it, or a copy of it, puts it in a test split.
+    splits: dict[str, dict[str, bool]] = field(default_factory=lambda: defaultdict(dict))
+    removal_questions: dict[str, str] = field(default_factory=dict)  # By source.
     notes: list[str] = field(default_factory=list)
 
 
@@ -104,17 +107,22 @@ def survey(
     found: Found, selection: Container[int], choices: Choices, settings: Settings, existing: Manifest | None
 ) -> Survey:
     scans = _scan_all(found.datasets, choices, settings)
-    result, names = Survey(notes=list(found.notes)), _names(found.datasets, scans, existing)
+    result, own_names = Survey(notes=list(found.notes)), _names(found.datasets)
+    names = _as_stored(own_names, found.datasets, scans, existing) if existing else own_names
     for place, message in found.problems.items():
         name = "/".join(_public_parts(place.label.with_name(stem(place.label.name)))[-2:])
         result.problems[name] = Problem.at(place, place.label.name, message)
     numbers = {}
-    for name, dataset, its_scans in zip(names, found.datasets, scans, strict=True):
+    for name, own_name, dataset, its_scans in zip(names, own_names, found.datasets, scans, strict=True):
         parts = _public_parts(dataset.place.label)
         result.opened |= {*parts[:1], *map("/".join, pairwise(parts))}
         if dataset.is_whole and existing:  # What strays it still has are named again below.
             result.opened |= {key for key in existing.skipped if key.startswith(f"{name}/") and "." in key[len(name) :]}
         _add_dataset(result, name, dataset, its_scans)
+        for entry in dataset.entries:
+            result.splits[f"{name}/episode{entry.number}"][own_name] = entry.held_out
+        if dataset.removal_question:
+            result.removal_questions[name] = dataset.place.reword(dataset.removal_question)
         for place, message in dataset.strays.items():
             result.problems[f"{name}/{place.path.relative_to(dataset.place.path)}"] = Problem.at(
                 dataset.place, name, message
@@ -193,6 +201,7 @@ def _scan(task: _Task, choices: Choices, settings: Settings) -> Scan | str:
         fingerprint=episode.fingerprint(),
         files=episode.files,
         notes=recording.notes,
+        questions=recording.questions,
         signs=evidence.gather(rows.signals, recording.dimensions, recording.state) if task.gathers else None,
         image_sizes=image_sizes,
     )
@@ -215,10 +224,7 @@ def _leave_out_copies(result: Survey, existing: Manifest | None) -> None:
         if name not in stored and original.source != offer.episode.source and digest(name) == digest(original.name):
             del result.offers[name]
             copies[original.source].append(name)
-            if offer.episode.held_out:
-                result.held_out_copies.add(original.name)
-    for name in result.held_out_copies & result.offers.keys():
-        result.offers[name] = replace(result.offers[name], episode=result.offers[name].episode.replace(held_out=True))
+            result.splits[original.name] |= result.splits.pop(name)
     result.notes += [f"{listing(names)}: the same as in {source}, and built once" for source, names in copies.items()]
 
 
@@ -243,7 +249,6 @@ def _add_dataset(result: Survey, name: str, dataset: Dataset, scans: Sequence[Sc
             length=len(scan.usable),
             fps=scan.fps,
             fingerprint=scan.fingerprint,
-            held_out=entry.held_out,
         )
         result.offers[episode_name] = Offer(episode, entry, scan, dataset.place)
         notes.update(scan.notes)
@@ -259,7 +264,7 @@ def _public_parts(label: PurePosixPath) -> list[str]:
     return [part for part in label.parts if part not in ("/", Path.home().name, os.environ.get("USER"))]
 
 
-def _names(datasets: Sequence[Dataset], scans: Sequence[Sequence[Scan | str]], existing: Manifest | None) -> list[str]:
+def _names(datasets: Sequence[Dataset]) -> list[str]:
     """The last parts of each path, as many as tell the datasets apart."""
     paths = [_public_parts(dataset.place.label) for dataset in datasets]
     counts = [dataset.name_parts for dataset in datasets]
@@ -268,19 +273,38 @@ def _names(datasets: Sequence[Dataset], scans: Sequence[Sequence[Scan | str]], e
         taken = Counter(names)
         clashes = [position for position, name in enumerate(names) if taken[name] > 1]
         if not clashes:
-            break
+            return names
         if all(counts[position] >= len(paths[position]) for position in clashes):
             raise EvoSceneError(f"Two of the sources are both named {names[clashes[0]]}. Give only one of them.")
         for position in clashes:
             counts[position] += 1
 
-    # A dataset that was renamed or packed since the last build keeps its name, and is not stored twice.
-    stored = {(e.number, mark): e.source for e in existing.episodes for mark in e.fingerprints} if existing else {}
+
+def _as_stored(
+    names: Sequence[str], datasets: Sequence[Dataset], scans: Sequence[Sequence[Scan | str]], existing: Manifest
+) -> list[str]:
+    """A dataset that was renamed or packed since the last build keeps its name, and is not stored twice."""
+    stored = {(e.number, mark): e.source for e in existing.episodes for mark in e.fingerprints}
+    result, taken = list(names), {*names}
     stored_names = set(stored.values())
     for position, (dataset, its_scans) in enumerate(zip(datasets, scans, strict=True)):
-        pairs = zip(dataset.entries, its_scans, strict=True)
-        matches = (stored.get((entry.number, scan.fingerprint)) for entry, scan in pairs if isinstance(scan, Scan))
-        earlier = next(filter(None, matches), None)
-        if earlier and earlier not in names and names[position] not in stored_names:
-            names[position] = earlier
-    return names
+        sound = {e.number: scan for e, scan in zip(dataset.entries, its_scans, strict=True) if isinstance(scan, Scan)}
+        matches = Counter(stored.get((number, scan.fingerprint)) for number, scan in sound.items())
+        for earlier, _ in matches.most_common() if names[position] not in stored_names else ():
+            if earlier and earlier not in taken and _continues(earlier, sound, existing):
+                result[position] = earlier
+                taken.add(earlier)
+                break
+    return result
+
+
+def _continues(source: str, scans: Mapping[int, Scan], existing: Manifest) -> bool:
+    """Whether no episode differs from the stored source's of the same number. If one does, they only overlap."""
+    pairs = [(existing.episode_by_name.get(f"{source}/episode{number}"), scan) for number, scan in scans.items()]
+    # A file that has gained an episode changes the fingerprints of the others in it.
+    grown = {file for stored, scan in pairs if not stored for file in scan.files}
+    return all(
+        scan.fingerprint in stored.fingerprints or (len(scan.usable) == stored.length and grown & set(scan.files))
+        for stored, scan in pairs
+        if stored
+    )

@@ -81,6 +81,7 @@ class Source(Record):
     hub_id: str | None = None
     licence: str | None = None
     archive: str | None = None  # The fingerprint of the archive that it came out of.
+    answers: dict[str, str] = Field(default_factory=dict)  # The value of each flag that settled a doubt about it.
 
 
 class Episode(Record):
@@ -92,6 +93,7 @@ class Episode(Record):
     fingerprint: str  # Of its rows and the sizes of its files: enough to tell two episodes apart at a glance.
     later_fingerprint: str | None = None  # Of files that have changed since, and were seen to hold the same episode.
     held_out: bool = False  # Its source puts it in a test or validation split.
+    held_out_by: tuple[str, ...] = ()  # The datasets that do so, since a copy's split counts too.
     dropped: bool = False  # It was removed from its source. Its frames stay, for the runs that began with it.
 
     @property

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from evoscene_schemas.robot import UNRELATED, Dimension, contradict, plain_name
+from evoscene_schemas.robot import TRACKS_CHANGE, UNRELATED, Dimension, contradict, plain_name
 
 Mix = Literal["rates", "units", "names"]
 
@@ -16,6 +16,8 @@ SAME_RATE = 0.05
 BEYOND_RADIANS = 7  # No angle in radians is larger, and no reach in metres.
 UNIT_GAP = 10  # Degrees are 57 times radians, and episodes in one unit leave no such gap between them.
 GRIPPER_GAP = 30
+AT_REST, IN_MOTION = 0.05, 0.2  # A size that shows no unit, and a travel that is more than an encoder's jitter.
+UNIT_FACTORS = (180 / np.pi, 1000)
 
 
 class Conflict(NamedTuple):
@@ -34,16 +36,16 @@ class Description:
 
 @dataclass(frozen=True)
 class Extents:
-    """How large the values of some episodes get."""
+    """The range of the values of some episodes."""
 
     owner: str
     episodes: Sequence[str]
-    largest: Float[np.ndarray, "episode state+action"]  # In absolute value.
+    bounds: Float[np.ndarray, "episode 2 state+action"]  # The least and the greatest value.
 
     @classmethod
     def of(cls, owner: str, spans: Mapping[str, slice], *vectors: Float[np.ndarray, "rows _"]) -> "Extents":
-        rows = [np.concatenate([np.abs(vector[span]).max(axis=0) for vector in vectors]) for span in spans.values()]
-        return cls(owner, list(spans), np.array(rows).reshape(len(spans), sum(v.shape[1] for v in vectors)))
+        rows = [np.hstack([[v[span].min(axis=0), v[span].max(axis=0)] for v in vectors]) for span in spans.values()]
+        return cls(owner, list(spans), np.array(rows).reshape(len(spans), 2, sum(v.shape[1] for v in vectors)))
 
 
 def meaning_conflict(descriptions: Sequence[Description], allowed: Collection[str]) -> Conflict | None:
@@ -72,17 +74,35 @@ def unit_conflict(groups: Sequence[Extents], description: Description) -> Confli
     if not groups:
         return None
     names = [name for group in groups for name in group.episodes]
-    largest = np.concatenate([group.largest for group in groups])
+    bounds = np.concatenate([group.bounds for group in groups]).astype(np.float64)
+    largest, travel = np.abs(bounds).max(axis=1), bounds[:, 1] - bounds[:, 0]
     for what, values in zip(("state", "action"), np.split(largest, [len(description.state)], axis=1), strict=True):
         # The upper quartile, because an arm can be idle and a gripper can have a unit of its own.
         sizes = np.quantile(values, 0.75, axis=1)
         if gap := _gap(sizes, UNIT_GAP, least=1e-3):
             return _other_units(f"The {what}", [(names[index], sizes[index]) for index in gap])
+    # Whole datasets are compared too, since episodes in which a joint hardly moves can fill the gap.
+    starts = np.cumsum([0, *(len(group.episodes) for group in groups[:-1])])
+    by_owner = [group.owner for group in groups], *(np.maximum.reduceat(found, starts) for found in (largest, travel))
     for position, dimension in enumerate((*description.state, *description.action)):
-        sizes = np.array([group.largest[:, position].max() for group in groups])
-        if dimension.kind == "gripper" and (gap := _gap(sizes, GRIPPER_GAP, least=0.5)):
-            return _other_units(dimension.name, [(groups[index].owner, sizes[index]) for index in gap])
+        is_gripper = dimension.kind == "gripper"
+        for owners, its_largest, its_travel in [by_owner] if is_gripper else [by_owner, (names, largest, travel)]:
+            sizes = its_largest[:, position]
+            if gap := _gap(sizes, GRIPPER_GAP, least=0.5) if is_gripper else _unit_gap(sizes, its_travel[:, position]):
+                return _other_units(dimension.name, [(owners[index], sizes[index]) for index in gap])
     return None
+
+
+def _unit_gap(sizes: Float[np.ndarray, " item"], travels: Float[np.ndarray, " item"]) -> tuple[int, int] | None:
+    """A jump in one dimension, unless that only rests near zero on the lower side of it."""
+    if not (gap := _gap(sizes, UNIT_GAP, least=AT_REST)):
+        return None
+    sides = (sizes >= AT_REST) & (sizes <= sizes[gap[0]]), sizes >= sizes[gap[1]]
+    (low, low_travel), (high, high_travel) = ((np.median(sizes[side]), np.median(travels[side])) for side in sides)
+    both_move = low_travel >= IN_MOTION and high_travel >= UNIT_GAP * low_travel
+    # A hand that always points down has a roll of 3.14 or 180, and hardly moves in either unit.
+    is_scaled = any(2 / 3 < high / low / f < 3 / 2 and high_travel <= 3 * f * low_travel for f in UNIT_FACTORS)
+    return gap if both_move or is_scaled else None
 
 
 def _gap(sizes: Float[np.ndarray, " item"], factor: float, least: float) -> tuple[int, int] | None:
@@ -115,10 +135,21 @@ def _differences(first: Description, second: Description) -> Iterator[Conflict]:
     # With no names, this is how joints differ from poses: only one of them is what the state holds.
     for tracking, unrelated in ((first, second), (second, first)):
         both = zip(tracking.action, unrelated.action, strict=True)
-        if 2 * sum(bool(one.tracks) and other.evidence == UNRELATED for one, other in both) > len(pairs):
-            yield Conflict(
-                "names", f"The action tracks the state in {tracking.owner}, and does not in {unrelated.owner}"
-            )
+        lone = [(one, other) for one, other in both if UNRELATED in other.evidence]
+        counts = {
+            "the state": sum(bool(one.tracks) for one, _ in lone),
+            "the state's change": sum(one.evidence == TRACKS_CHANGE and other.kind == "unknown" for one, other in lone),
+        }
+        for what in (what for what, count in counts.items() if 2 * count > len(pairs)):
+            yield Conflict("names", f"The action tracks {what} in {tracking.owner}, and does not in {unrelated.owner}")
+    moved = [
+        f"Dimension {position} of the action tracks {ours.tracks[0]}[{ours.tracks[1]}] in {first.owner}, and "
+        f"{theirs.tracks[0]}[{theirs.tracks[1]}] in {second.owner}"
+        for position, (ours, theirs) in enumerate(pairs)
+        if ours.tracks and theirs.tracks and ours.tracks != theirs.tracks
+    ]
+    if len(moved) > 1:  # Another order moves at least two.
+        yield Conflict("names", f"{moved[0]}, so they seem to be in another order")
 
 
 def _stated(dimension: Dimension) -> str:

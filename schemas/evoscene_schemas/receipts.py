@@ -31,7 +31,7 @@ from evoscene_schemas.manifest import (
 SHARDS_PER_PART = 128  # Few files to fetch before training, and each small enough to read whole.
 RECEIPTS = f"{WORKSPACE}/receipts"
 PLAN = f"{WORKSPACE}/plan.json"
-_NOT_IN_TARS = {"later_fingerprint", "held_out", "dropped"}
+_NOT_IN_TARS = {"later_fingerprint", "held_out", "held_out_by", "dropped"}
 
 
 def write_receipt(folder: Folder, plan: Manifest, shard: Shard, column: str, tar: Tar, table: pa.Table) -> Tar:

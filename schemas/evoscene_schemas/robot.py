@@ -14,6 +14,7 @@ from evoscene_schemas.record import Record
 Kind = Literal["position", "gripper", "velocity", "unknown"]
 
 UNRELATED = "it tracks neither the state nor its change"
+TRACKS_CHANGE = "it tracks the state's change"
 DISPUTED = "the sources disagree"
 # These words say which vector a dimension belongs to, and not what it is.
 _ROLE_WORDS = {"action", "actions", "observation", "observations", "obs", "state", "states", "next", "target", "goal"}

@@ -23,7 +23,7 @@ def judged(episodes, state_names=None, action_names=None):
     }
     robot = Robot(name=None, signals=signals, state=["state"], action=["action"])
     signs = [evidence.gather({"state": state, "action": action}, signals, ["state"]) for state, action in episodes]
-    return kinds.decided("action", kinds.with_evidence(robot, signs)["action"], Flags())
+    return kinds.decided("action", kinds.with_evidence(robot, signs), Flags())
 
 
 def kinds_of(*arguments):
@@ -155,3 +155,14 @@ def test_a_camera_that_is_only_named_like_depth_is_asked_about(tmp_path):
     assert "depth_cam is named like a depth map" in refused(source, tmp_path / "store")
     store = build(source, tmp_path / "store", "--camera", "front=front", "--camera", "side=depth_cam")
     assert list(map(sources.band_colour, store.sample("data/episode0", 0).images)) == [0, 1]
+
+
+@pytest.mark.parametrize("flags", ["--kind state:1=velocity", "--names state=a,b.vel,c"])
+@pytest.mark.parametrize("later", [False, True])
+def test_an_action_that_tracks_what_a_flag_calls_a_velocity_stops_at_the_end(flags, later, tmp_path):
+    values, out = smooth(30, 3), tmp_path / "store"
+    source = with_values(tmp_path / "data", (values, values))
+    if later:
+        build(source, out)
+    sample = build(out if later else source, out, *flags.split()).sample("data/episode0", 29)
+    assert sample.actions[1].tolist() == pytest.approx(values[-1] * [1, 0, 1])

@@ -65,6 +65,11 @@ class Recording:
     doubts: dict[str, str] = field(default_factory=dict)
     spare_cameras: frozenset[str] = frozenset()  # Views only if the user chooses them.
 
+    @property
+    def questions(self) -> dict[str, str]:
+        """The doubts that any value of their flag settles."""
+        return {topic: self.doubts[topic] for topic in ("instruction", "red_blue") if topic in self.doubts}
+
 
 @dataclass(frozen=True)
 class Entry:
