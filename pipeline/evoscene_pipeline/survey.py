@@ -255,8 +255,8 @@ def _add_dataset(result: Survey, name: str, dataset: Dataset, scans: Sequence[Sc
     result.notes += [f"{name}: {note}" for note in dataset.notes]
     result.notes += [f"{name}, {count} of {len(scans)} episodes: {note}" for note, count in notes.items()]
     if usual is not None:
-        origin = {"hub_id": dataset.hub_id, "licence": dataset.licence, "archive": dataset.archive}
-        result.sources[name] = Source(name=name, format=dataset.format, cameras=dict(usual.cameras), **origin)
+        source = Source(name=name, format=dataset.format, cameras=dict(usual.cameras))
+        result.sources[name] = source.replace(hub_id=dataset.hub_id, licence=dataset.licence, archive=dataset.archive)
 
 
 def _public_parts(label: PurePosixPath) -> list[str]:

@@ -83,7 +83,7 @@ def unit_conflict(groups: Sequence[Extents], description: Description) -> Confli
             return _other_units(f"The {what}", [(names[index], sizes[index]) for index in gap])
     # Whole datasets are compared too, since episodes in which a joint hardly moves can fill the gap.
     starts = np.cumsum([0, *(len(group.episodes) for group in groups[:-1])])
-    by_owner = [group.owner for group in groups], *(np.maximum.reduceat(found, starts) for found in (largest, travel))
+    by_owner = [g.owner for g in groups], np.maximum.reduceat(largest, starts), np.maximum.reduceat(travel, starts)
     for position, dimension in enumerate((*description.state, *description.action)):
         is_gripper = dimension.kind == "gripper"
         for owners, its_largest, its_travel in [by_owner] if is_gripper else [by_owner, (names, largest, travel)]:

@@ -3,6 +3,7 @@
 import json
 import shutil
 import tempfile
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -84,6 +85,14 @@ class Dataset:
             self.change_list(
                 lambda listed: [e | {"episode_index": new} if e["episode_index"] == old else e for e in listed]
             )
+
+    def renumber_data_files_alone(self):
+        """Closes the gap of a deleted episode, and forgets the videos."""
+        paths = sorted(self.root.glob("data/*/episode_*.parquet"))
+        if len(paths) > 1:
+            for earlier, later in pairwise(paths[self.rng.integers(len(paths) - 1) :]):
+                later.replace(earlier)
+            self.change_list(lambda listed: [{"episode_index": int(path.stem[-6:])} for path in paths[:-1]])
 
     def merge_without_new_task_numbers(self):
         index = "task_index"

@@ -209,3 +209,13 @@ def test_no_hdf5_column_is_lost_to_its_length_or_its_type(out, tmp_path):
     assert "--action chooses others: gripper_action, base_action" in try_build(source, out, "--action", "action")
     store = build(source, out, "--action", "gripper_action,mode")
     assert store.sample(store.episodes[0].name, 2).actions[:2].tolist() == [[0, 2], [1, 3]]
+
+
+def test_metadata_as_other_systems_save_it_says_the_same(out, tmp_path):
+    source = sources.lerobot_v2(tmp_path / "data", [take(6, cameras=1, text="cafe\u0301 cup")])
+    write_lines(source / "meta/tasks.jsonl", [{"task_index": "0", "task": "caf\xe9 cup\0"}])
+    edit_json(source / "meta/info.json", lambda info: info.update(fps="N/A"))
+    assert "has the fps 'N/A'" in refused(source, out)
+    edit_json(source / "meta/info.json", lambda info: info.update(fps=np.nan))
+    assert texts(source, out, "task") == ["caf\xe9 cup"] * 2
+    assert build(source, out.with_name("unasked")).manifest.rates == [30]

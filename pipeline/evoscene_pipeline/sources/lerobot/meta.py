@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -99,7 +100,7 @@ def read_meta(place: Place) -> Meta:
             root=place.path,
             name=place.label.name,
             version=version,
-            fps=float(info.get("fps") or 0) or None,
+            fps=_rate(path, info.get("fps")),
             robot=None if robot == "unknown" else robot,
             chunk_size=int(info.get("chunks_size") or 1000),
             data_template=info.get("data_path") or data,
@@ -114,6 +115,14 @@ def read_meta(place: Place) -> Meta:
             discarded=frozenset(map(int, info.get("discarded_episode_indices") or ())),
             notes=notes,
         )
+
+
+def _rate(path: Path, stated: object) -> float | None:
+    """None if it is left empty, and then the timestamps tell."""
+    with suppress(ValueError):
+        if (rate := as_number(stated or None) or 0) >= 0:
+            return rate or None
+    raise BadInput(f"{path} has the fps {stated!r}. Write the frames a second as a number, such as 30")
 
 
 def read_episode_table(meta: Meta, damaged: dict[Path, str]) -> dict[int, dict[str, Any]]:
@@ -189,7 +198,7 @@ def _tasks(path: Path) -> dict[int, list[str]]:
 def _text(task: object) -> str:
     if not isinstance(task, str | None):
         raise TypeError(f"the task {task!r} is not text")
-    return task or ""
+    return (task or "").rstrip("\0")  # The padding of a fixed-width string.
 
 
 def _with_modality_file(

@@ -68,7 +68,7 @@ class TextTable:
         found = {}
         for row in dict.fromkeys(rows):
             matches = [self.indexes[key] == number for key, number in zip(numbers, row, strict=True)]
-            entries = np.flatnonzero(np.all(matches, axis=0))
+            entries = np.flatnonzero(np.all(matches, axis=0)).tolist()
             texts = list(dict.fromkeys(self.fields[field][entry] for entry in entries))
             place = " with ".join(f"{key} {number:g}" for key, number in zip(numbers, row, strict=True))
             if len(texts) > 1:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -92,7 +93,7 @@ def with_task(meta: Meta, listed: Sequence[str], recording: Recording) -> Record
     else:
         task = stated.pop(IN_ROWS, (listed or [""])[:1] * length)
 
-    doubts, ours = dict(recording.doubts), {words(text) for text in set(task) if not is_blank(text)}
+    doubts, ours = dict(recording.doubts), {_wording(text) for text in set(task) if not is_blank(text)}
     for key, others in (*stated.items(), (LISTED, listed)):
         theirs = [text for text in dict.fromkeys(others) if not is_blank(text)]
         if _differ(ours, theirs):
@@ -113,7 +114,11 @@ def with_task(meta: Meta, listed: Sequence[str], recording: Recording) -> Record
 
 def _differ(ours: set[tuple[str, ...]], theirs: Sequence[str]) -> bool:
     """Whether two statements of an episode's tasks have nothing in common, case and punctuation aside."""
-    return bool(ours and theirs) and ours.isdisjoint(map(words, theirs))
+    return bool(ours and theirs) and ours.isdisjoint(map(_wording, theirs))
+
+
+def _wording(text: str) -> tuple[str, ...]:
+    return words(normalize("NFKC", text))  # Systems differ in how they spell an accent.
 
 
 def _task(meta: Meta, number: int, listed: Sequence[str], recording: Recording) -> str:
