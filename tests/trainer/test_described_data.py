@@ -82,6 +82,7 @@ def test_a_run_continues_unchanged_on_a_store_that_grew_and_was_corrected(tmp_pa
 
     sources.write_lines(old / "meta/episodes.jsonl", [{"episode_index": 1}])
     flags = ("--removed-episodes", "drop", "--velocities", "0-5", "--instruction", "task", "--fps", 5)
+    pipeline("build-teachers", store, "--out", store, "--fps", 5)
     build([old, sources.lerobot_v2(tmp_path / "new", takes[2:])], store, *SHORT, *flags)
     pipeline("build-teachers", store, "--out", store, "--action", "observation.state")
     assert losses(run([store], tmp_path / "run", 4, settings)) == expected
