@@ -1,5 +1,7 @@
 """One robot's connection to a served policy."""
 
+import math
+import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
@@ -18,9 +20,14 @@ class PolicyError(RuntimeError):
     """The server cannot be reached, or has refused a request. The message names the cause and the remedy."""
 
 
+class StateWarning(UserWarning):
+    """The state is far outside the policy's training data, so its actions cannot be trusted."""
+
+
 class Reply(NamedTuple):
     actions: NDArray[np.float32]  # [spacing, action], in the robot's units and order.
     scene_mismatch: float | None  # None when no prior was carried.
+    state_warning: str | None = None  # Set when the state is far outside the training data.
 
 
 class Client:
@@ -49,18 +56,23 @@ class Client:
     def reset(self, seed: int | None = None) -> None:
         """Call before each episode. A seed makes the episode's noise repeatable."""
         self._ask({"reset": True, "seed": seed})
+        self._warned = False
 
     def act(
         self, images: Mapping[str, NDArray[np.uint8]], state: ArrayLike, instruction: str, step: int | None = None
     ) -> Reply:
         """`images` are RGB as [height, width, 3], by view. Execute all the actions before the next call.
 
-        A robot that may stop short gives `step`, the number of actions that it has executed in this episode. The
-        server then drops a prior that describes another moment.
+        After leaving a chunk early, call `reset`. With `step`, the number of actions executed in this episode, the
+        server checks that, and refuses a request that its prior does not fit.
         """
         request: dict[str, Any] = {f"observation.images.{view}": image for view, image in images.items()}
         reply = self._ask(request | {"observation.state": np.asarray(state), "task": instruction, "episode_step": step})
-        return Reply(reply["action"], reply["scene_mismatch"])
+        warning = reply["state_warning"]
+        if warning and not self._warned:
+            warnings.warn(warning, StateWarning, stacklevel=2)
+            self._warned = True  # Once an episode. A warning that was made an error is raised every time.
+        return Reply(reply["action"], reply["scene_mismatch"], warning)
 
     def close(self) -> None:
         self._stack.close()
@@ -72,8 +84,14 @@ class Client:
         self.close()
 
     def _ask(self, request: dict[str, Any]) -> dict[str, Any]:
+        message, limit = pack(request), self.metadata["max_message_bytes"]
+        if len(message) > limit:
+            raise PolicyError(
+                f"The request has {len(message) / 1e6:.1f} MB, and the server takes {limit / 1e6:g}. Send smaller "
+                f"frames, or serve with --max-message {math.ceil(len(message) / 1e6)}."
+            )
         with suppress(ConnectionClosed):  # Receiving tells why.
-            self._socket.send(pack(request))
+            self._socket.send(message)
         return self._receive()
 
     def _receive(self) -> dict[str, Any]:

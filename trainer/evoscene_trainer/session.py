@@ -11,6 +11,7 @@ from evoscene_schemas.errors import EvoSceneError
 from evoscene_trainer import checkpoint
 from evoscene_trainer.assembly import initialise
 from evoscene_trainer.config import Config
+from evoscene_trainer.data.bars import with_bars
 from evoscene_trainer.data.corpus import Corpus
 from evoscene_trainer.data.lanes import Position
 from evoscene_trainer.data.loader import Loader
@@ -84,6 +85,7 @@ def _begin(stores: Sequence[str], folder: RunFolder, config: Config, ranks: Rank
     pretrained = Pretrained(config.init.weights) if config.init.weights else None
     record = plan_run(corpus, config, pretrained, tokenizer)
     ranks.say("\n".join([*describe(record, corpus), *describe_windows(corpus, config)]))
+    record = with_bars(record, corpus, ranks)
     session = _assemble(folder, record, corpus, tokenizer, ranks, done=0, position=None)
     found = initialise(session.learner.model, pretrained, config.seed, ranks, config.init.embedding_scale)
     if pretrained:

@@ -1,5 +1,6 @@
 """The policy as a robot uses it: raw observations in, actions in the robot's units out, the prior kept between."""
 
+import logging
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -10,13 +11,14 @@ from jaxtyping import Float, UInt8
 from tokenizers import Tokenizer
 
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_schemas.images import resize_image
 from evoscene_trainer.policy.engine import Engine, Inputs
 from evoscene_trainer.policy.expert import Flow
 from evoscene_trainer.policy.masks import Presence
 from evoscene_trainer.policy.network import Scene
 from evoscene_trainer.policy.prompt import encode_prompts
 from evoscene_trainer.policy.spec import PolicySpec
+
+log = logging.getLogger(__name__)
 
 Images = Mapping[str, UInt8[np.ndarray, "height width 3"]]  # RGB, by view.
 
@@ -28,6 +30,7 @@ class Chunk(NamedTuple):
     present: Presence
     scene: Scene  # Now, after the correction.
     next_prior: Scene | None
+    state_warning: str | None  # Set when the state is far outside the training data.
 
 
 def scene_mismatch(prior: Scene, scene: Scene) -> float:
@@ -42,6 +45,7 @@ class Policy:
         self.engine, self.spec, self.tokenizer = engine, spec, tokenizer
         self._generator = torch.Generator().manual_seed(seed)
         self._prior: Scene | None = None
+        self._warned = False
 
     def twin(self, seed: int = 0) -> "Policy":
         """For another robot: the same network, with a prior and noise of its own."""
@@ -84,7 +88,11 @@ class Policy:
             )
         self._prior = self.engine.network.next_prior(clean.scene) if shape.recurrent else None
         mismatch = None if prior is None else scene_mismatch(prior, scene)
-        return Chunk(actions, mismatch, hidden, present, scene, self._prior)
+        warning = spec.state_warning(state)
+        if warning and not self._warned:  # Wrong units would otherwise fill the log, with a line for each chunk.
+            log.warning("%s", warning)
+            self._warned = True
+        return Chunk(actions, mismatch, hidden, present, scene, self._prior, warning)
 
     def _state(self, given: object) -> Float[np.ndarray, " state"]:
         count = len(self.spec.state.dimensions)
@@ -98,14 +106,12 @@ class Policy:
 
     def _pixels(self, images: Images) -> UInt8[np.ndarray, "1 view size size 3"]:
         spec = self.spec
-        if set(images) not in map(set, spec.camera_sets):
-            trained = " or ".join(", ".join(views) for views in spec.camera_sets)
-            raise EvoSceneError(f"Got the views {', '.join(images) or 'none'}. Send those of training: {trained}.")
+        spec.check_views(images)
         pixels = np.zeros((1, len(spec.views), spec.image_size, spec.image_size, 3), np.uint8)
         for view, image in images.items():
             is_array = isinstance(image, np.ndarray)
             if not is_array or image.dtype != np.uint8 or image.shape[2:] != (3,) or not image.size:
                 found = f"{image.dtype} {image.shape}" if is_array else f"a {type(image).__name__}"
                 raise EvoSceneError(f"{view} is {found}. Send uint8 RGB as [height, width, 3].")
-            pixels[0, spec.views.index(view)] = resize_image(image, spec.image_size, spec.resize)
+            pixels[0, spec.views.index(view)] = spec.fit_image(view, image)
         return pixels

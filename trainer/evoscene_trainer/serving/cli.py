@@ -46,16 +46,40 @@ def serve(
     api_key: Annotated[str | None, typer.Option(envvar="EVOSCENE_API_KEY", help="Clients must give it.")] = None,
     max_message: Annotated[int, typer.Option(min=1, metavar="MB", help="The largest request.")] = 64,
     instruction: Annotated[str | None, typer.Option(help="For requests that bring none.")] = None,
+    camera: Annotated[
+        list[str] | None, typer.Option(metavar="VIEW=KEY", help="The key under which clients send a view. Repeatable.")
+    ] = None,
+    whole_chunks: Annotated[
+        bool,
+        typer.Option(
+            "--whole-chunks",
+            help="Carry the prior for clients that send no episode_step. You vouch that they execute every action of "
+            "a reply, and connect anew for each episode.",
+        ),
+    ] = False,
+    reset_prior: Annotated[
+        bool, typer.Option("--reset-prior", help="Start every chunk fresh: any client will do, and there is no memory.")
+    ] = False,
     device: Device = None,
     compile: Compile = True,
     seed: Seed = 0,
 ) -> None:
     """Serve a policy to the websocket clients of EvoScene, LingBot-VLA and openpi."""
     from evoscene_trainer.serving.loading import open_policy
+    from evoscene_trainer.serving.options import MEGABYTE, Options, parse_cameras
     from evoscene_trainer.serving.server import Server
 
     with plain_errors():
-        Server(open_policy(policy, device, compile), api_key, max_message * 10**6, instruction, seed).run(host, port)
+        options = Options(
+            api_key=api_key,
+            max_bytes=max_message * MEGABYTE,
+            instruction=instruction,
+            seed=seed,
+            cameras=parse_cameras(camera or ()),
+            whole_chunks=whole_chunks,
+            reset_prior=reset_prior,
+        )
+        Server(open_policy(policy, device, compile), options).run(host, port)
 
 
 @app.command(cls=StrictCommand, no_args_is_help=True)

@@ -1,16 +1,24 @@
-"""Reads an observation in LingBot-VLA's or openpi's form. Whatever a client sent is checked here or by the policy."""
+"""Reads an observation in any of three forms. Whatever a client sent is checked here or by the policy.
 
+LingBot-VLA's     observation.images.NAME    observation.state    task
+openpi's nested   images: {NAME: ...}        state                prompt
+openpi's flat     observation/NAME           observation/state    prompt
+"""
+
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import UInt8
 
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_trainer.policy.spec import PolicySpec
+from evoscene_trainer.policy.vectors import Vector
+from evoscene_trainer.serving.cameras import FLAT_PREFIX, LINGBOT_PREFIX, match_cameras
+from evoscene_trainer.serving.options import Options
 
-IMAGE_PREFIX = "observation.images."
-ALIASES = {"cam_high": "head", "cam_left_wrist": "left_wrist", "cam_right_wrist": "right_wrist"}
+FLAT_STATE = "observation/state"
+DROID_STATE = ("observation/joint_position", "observation/gripper_position")  # In the order that openpi joins them.
 LONGEST_INSTRUCTION = 4096  # In bytes. Attention is quadratic, so one long text could stall every client.
 
 
@@ -22,27 +30,24 @@ class Observation(NamedTuple):
     from_openpi: bool
 
 
-def read_observation(request: Mapping[Any, Any], spec: PolicySpec, default_instruction: str | None) -> Observation:
-    from_openpi = "images" in request
-    if from_openpi:
+def read_observation(request: Mapping[Any, Any], spec: PolicySpec, options: Options) -> Observation:
+    flat = _under(FLAT_PREFIX, request)
+    from_openpi = "images" in request or bool(flat)
+    if "images" in request:
         if not isinstance(request["images"], dict):
             raise EvoSceneError("`images` is not a map. Send each camera's image under its name.")
-        cameras, state_key, text_key = request["images"], "state", "prompt"
+        cameras, state = _under("", request["images"]), _state(request, "state", spec)
+    elif flat:
+        cameras = {key: value for key, value in flat.items() if _may_be_camera(key, value)}
+        state = _joined(flat, _flat_state_keys(flat, spec.state))
     else:
-        keys = (key for key in request if isinstance(key, str) and key.startswith(IMAGE_PREFIX))
-        cameras = {key.removeprefix(IMAGE_PREFIX): request[key] for key in keys}
-        state_key, text_key = "observation.state", "task"
-    if state_key not in request:
-        raise EvoSceneError(
-            f"The request has no `{state_key}`. Send `{IMAGE_PREFIX}VIEW`, `observation.state` and `task` as "
-            f"LingBot-VLA does, or `images`, `state` and `prompt` as openpi does. Views: {', '.join(spec.views)}."
-        )
-    images = _by_view(cameras, spec)
+        cameras, state = _under(LINGBOT_PREFIX, request), _state(request, "observation.state", spec)
+    images = {view: cameras[key] for view, key in match_cameras(cameras, spec, options.cameras).items()}
     if from_openpi:
-        padded_by_client = spec.resize == "stretch" and not request.get("keep_bars")
-        images = {view: _as_from_camera(image, padded_by_client) for view, image in images.items()}
-    instruction = _instruction(request.get(text_key, default_instruction), text_key)
-    return Observation(images, request[state_key], instruction, whole_number(request, "episode_step"), from_openpi)
+        images = {view: _channels_last(image) for view, image in images.items()}
+    text_key = "prompt" if from_openpi else "task"
+    instruction = _instruction(request.get(text_key, options.instruction), text_key)
+    return Observation(images, state, instruction, whole_number(request, "episode_step"), from_openpi)
 
 
 def whole_number(request: Mapping[Any, Any], key: str) -> int | None:
@@ -52,34 +57,58 @@ def whole_number(request: Mapping[Any, Any], key: str) -> int | None:
     return value
 
 
-def _by_view(cameras: Mapping[Any, Any], spec: PolicySpec) -> dict[str, Any]:
-    """Leaves out the cameras that the policy was not trained on."""
-    images = {}
-    for name, image in cameras.items():
-        view = name if name in spec.views else ALIASES.get(name)
-        if view in images:
-            raise EvoSceneError(f"Two cameras of the request are the view {view}. Send only one.")
-        if view in spec.views:
-            images[view] = image
-    return images
+def flag(request: Mapping[Any, Any], key: str) -> bool:
+    value = request.get(key)
+    if not isinstance(value, int | None):
+        raise EvoSceneError(f"`{key}` is neither true nor false. Send a boolean.")
+    return bool(value)
 
 
-def _as_from_camera(image: Any, remove_bars: bool) -> Any:
-    """openpi's clients put the channels first, and most of them pad the frame to a square."""
-    if not isinstance(image, np.ndarray) or image.ndim != 3:
-        return image
-    image = np.moveaxis(image, 0, -1) if image.shape[0] == 3 else image
-    return _without_bars(image) if remove_bars and image.shape[0] == image.shape[1] else image
+def _under(prefix: str, fields: Mapping[Any, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if isinstance(key, str) and key.startswith(prefix)}
 
 
-def _without_bars(square: UInt8[np.ndarray, "side side 3"]) -> UInt8[np.ndarray, "height width 3"]:
-    """Undoes `resize_with_pad`, whose bars are pure black, on two opposite sides, and equal to within a pixel."""
-    rows, columns = (np.flatnonzero(square.any(axis=others)) for others in ((1, 2), (0, 2)))
-    if not len(rows):
-        return square
-    inner = square[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
-    centred = [rows[0], columns[0]] == [(len(square) - side) // 2 for side in inner.shape[:2]]
-    return inner if centred and len(square) in inner.shape[:2] else square
+def _may_be_camera(key: str, value: Any) -> bool:
+    """A malformed image counts by its name, so that the error says what is wrong with it."""
+    return "image" in key or (isinstance(value, np.ndarray) and value.ndim > 1)
+
+
+def _state(request: Mapping[Any, Any], key: str, spec: PolicySpec) -> Any:
+    if key not in request:
+        raise EvoSceneError(
+            f"The request has no `{key}`. Send `{LINGBOT_PREFIX}VIEW`, `observation.state` and `task` as LingBot-VLA "
+            f"does, or `{FLAT_PREFIX}VIEW`, `{FLAT_STATE}` and `prompt`, or `images`, `state` and `prompt`, as openpi "
+            f"does. Views: {', '.join(spec.views)}."
+        )
+    return request[key]
+
+
+def _flat_state_keys(flat: Mapping[str, Any], state: Vector) -> list[str]:
+    """The keys that make up the state, in the order of training."""
+    namesakes = [FLAT_PREFIX + re.split(r"[./]", signal)[-1] for signal in state.signals]
+    if len(set(namesakes)) == len(namesakes) and all(key in flat for key in namesakes):
+        return namesakes
+    if FLAT_STATE in flat:
+        return [FLAT_STATE]
+    # One column says nothing of its parts, but a gripper before its end shows that the order is not DROID's.
+    in_droids_order = len(state.signals) == 1 and all(d.kind != "gripper" for d in state.dimensions[:-1])
+    if in_droids_order and all(key in flat for key in DROID_STATE):
+        return list(DROID_STATE)
+    names = ", ".join(dimension.name for dimension in state.dimensions)
+    raise EvoSceneError(f"Cannot tell which keys of the request are the state. Send `{FLAT_STATE}` with: {names}.")
+
+
+def _joined(flat: Mapping[str, Any], keys: list[str]) -> Any:
+    try:
+        return np.concatenate([np.atleast_1d(flat[key]) for key in keys])  # A gripper may come as one bare number.
+    except (TypeError, ValueError):
+        raise EvoSceneError(f"The state cannot be read from {', '.join(keys)}. Send a flat array in each.") from None
+
+
+def _channels_last(image: Any) -> Any:
+    """openpi's ALOHA clients put the channels first."""
+    is_first = isinstance(image, np.ndarray) and image.ndim == 3 and image.shape[0] == 3
+    return np.moveaxis(image, 0, -1) if is_first else image
 
 
 def _instruction(text: Any, key: str) -> str:

@@ -6,6 +6,7 @@ import logging
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from http import HTTPStatus
 from typing import Any
 
@@ -14,22 +15,26 @@ from websockets.asyncio.server import ServerConnection, serve
 from websockets.exceptions import ConnectionClosed
 from websockets.frames import CloseCode
 from websockets.http11 import Request, Response
+from websockets.server import ServerProtocol
 
 from evoscene_client.wire import pack
 from evoscene_schemas.devices import describe_device
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_trainer.policy.agent import Policy
-from evoscene_trainer.serving.conversation import Conversation
+from evoscene_trainer.serving.conversation import Conversation, carries_prior
+from evoscene_trainer.serving.options import MEGABYTE, Options
 
 log = logging.getLogger(__name__)
 
 
 class Server:
-    def __init__(self, policy: Policy, api_key: str | None, max_bytes: int, instruction: str | None, seed: int) -> None:
-        if api_key is not None and not (api_key and api_key.isascii() and api_key == "".join(api_key.split())):
-            raise EvoSceneError("The API key is empty, or has spaces or characters beyond ASCII. Choose another.")
-        self._policy, self._instruction, self._seed = policy, instruction, seed
-        self._api_key, self._max_bytes = api_key, max_bytes
+    def __init__(self, policy: Policy, options: Options) -> None:
+        if unknown := [view for view in options.cameras if view not in policy.spec.views]:
+            raise EvoSceneError(
+                f"--camera names the view {unknown[0]}, which the policy lacks. Choose from: "
+                f"{', '.join(policy.spec.views)}."
+            )
+        self._policy, self._options = policy, options
         self._worker = ThreadPoolExecutor(1)  # One chunk at a time, while the event loop keeps answering.
 
     def run(self, host: str, port: int) -> None:
@@ -40,10 +45,10 @@ class Server:
 
     def _warm_up(self) -> None:
         """Two chunks, so that the carried prior's path has run too, and a broken policy fails before it listens."""
-        policy, spec = self._policy.twin(self._seed), self._policy.spec
+        policy, spec = self._policy.twin(), self._policy.spec
         images = dict.fromkeys(spec.camera_sets[0], np.zeros((spec.image_size, spec.image_size, 3), np.uint8))
         for _ in range(2):
-            policy.act(images, np.array(spec.state.centre), self._instruction or "warm up")
+            policy.act(images, np.array(spec.state.centre), self._options.instruction or "warm up")
 
     async def _listen(self, host: str, port: int) -> None:
         stop = asyncio.Event()
@@ -56,29 +61,33 @@ class Server:
             process_request=self._admit,
             origins=[None],  # Only a browser sends an origin, and any web page could otherwise reach loopback.
             compression=None,
-            max_size=self._max_bytes,
+            max_size=self._options.max_bytes,
+            create_connection=partial(_connection, self._options.max_bytes),
             max_queue=1,
             ping_timeout=None,  # A simulator can hold its interpreter for minutes.
         ) as server:
             bound = next(iter(server.sockets)).getsockname()[1]
             device = describe_device(self._policy.engine.device)
-            spec = self._policy.spec
-            reply = f"{spec.architecture.spacing} actions a reply" + (
-                f", for {spec.fps:.3g} frames/s," if spec.fps else ""
-            )
-            print(f"Serving {reply} on {device} at ws://{host}:{bound}", flush=True)
+            print(f"Serving {self._offer()} on {device} at ws://{host}:{bound}", flush=True)
             await stop.wait()
+
+    def _offer(self) -> str:
+        spec = self._policy.spec
+        rate = f", for {spec.fps:.3g} frames/s" if spec.fps else ""
+        prior = "with the prior carried" if carries_prior(spec, self._options) else "with no prior"
+        return f"{spec.architecture.spacing} actions a reply{rate}, {prior},"
 
     def _admit(self, connection: ServerConnection, request: Request) -> Response | None:
         if request.path == "/healthz":
             return connection.respond(HTTPStatus.OK, "OK\n")
         given = ",".join(request.headers.get_all("Authorization")).encode(errors="replace")
-        if self._api_key and not hmac.compare_digest(given, f"Api-Key {self._api_key}".encode()):
+        key = self._options.api_key
+        if key and not hmac.compare_digest(given, f"Api-Key {key}".encode()):
             return connection.respond(HTTPStatus.UNAUTHORIZED, "Send the header `Authorization: Api-Key KEY`.\n")
         return None
 
     async def _talk(self, connection: ServerConnection) -> None:
-        conversation = Conversation(self._policy.twin(self._seed), self._instruction)
+        conversation = Conversation(self._policy.twin(self._options.seed), self._options)
         with suppress(ConnectionClosed):
             await connection.send(pack(self._metadata()))
             async for message in connection:
@@ -100,8 +109,23 @@ class Server:
             "action": [dimension.name for dimension in spec.action.dimensions],
             "spacing": spec.architecture.spacing,
             "fps": spec.fps,
-            "carries_prior": spec.architecture.recurrent,
+            "carries_prior": carries_prior(spec, self._options),
+            "max_message_bytes": self._options.max_bytes,
         }
+
+
+def _connection(max_bytes: int, protocol: ServerProtocol, *arguments: Any, **settings: Any) -> ServerConnection:
+    """A request over the limit never reaches the handler, so the remedy has to go into the closing frame."""
+    fail = protocol.fail
+
+    def fail_with_remedy(code: int, reason: str = "") -> None:
+        if code == CloseCode.MESSAGE_TOO_BIG:  # A reason holds at most 123 bytes.
+            reason = f"The request is over {max_bytes / MEGABYTE:g} MB. Send smaller frames, or raise --max-message."
+            log.warning("Refused a request: %s", reason)
+        fail(code, reason)
+
+    protocol.fail = fail_with_remedy  # type: ignore[method-assign]
+    return ServerConnection(protocol, *arguments, **settings)
 
 
 def _explain(error: Exception) -> str:

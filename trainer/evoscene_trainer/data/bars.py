@@ -1,0 +1,64 @@
+"""Measures the black bars of the training frames, so that the policy can be served frames of the same look."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+from jaxtyping import Int
+
+from evoscene_trainer.config import Config
+from evoscene_trainer.data.corpus import Corpus, Source
+from evoscene_trainer.data.steps import make_lanes
+from evoscene_trainer.policy.bars import Bars, Widths, find_bars
+from evoscene_trainer.ranks import Ranks
+from evoscene_trainer.run import RunRecord
+
+FRAMES_PER_STORE = 48
+REMOTE_SHARDS = 4
+USUAL = 1 / 8  # Of a store's frames. Fewer than that are dark moments, and not a way of recording.
+
+
+def with_bars(record: RunRecord, corpus: Corpus, ranks: Ranks) -> RunRecord:
+    """Every rank calls this. Only the first one reads, since a remote store gives whole shards."""
+    bars: dict[str, Bars] = {}
+    with ranks.together():
+        if ranks.leads and corpus.resize == "stretch":  # Padding gives a frame the same bars, once or twice.
+            bars = _measure(corpus, record.config, ranks.count)
+    bars = ranks.exchange(bars)[0]
+    if bars:
+        ranks.say(f"The frames of {', '.join(bars)} have black bars, which serving will keep.")
+    return record.replace(policy=record.policy.replace(bars=bars))
+
+
+def _measure(corpus: Corpus, config: Config, rank_count: int) -> dict[str, Bars]:
+    """For each view that usually has bars in some store."""
+    deal = make_lanes(corpus, config, corpus.starts(held_out=False), config.seed).deal()
+    own_lanes = slice(max(1, config.batch.lanes // rank_count))
+    narrowest: dict[str, list[Int[np.ndarray, " axis"]]] = defaultdict(list)  # By view, one for each store.
+    widest: dict[str, list[Int[np.ndarray, " axis"]]] = defaultdict(list)
+    for number, source in enumerate(corpus.sources):
+        first_rows = deal.row[:, own_lanes][deal.source[:, own_lanes] == number]
+        for view, found in _sample(source, first_rows).items():
+            narrowest[view].append(np.min(found, axis=0))
+            widest[view].append(np.quantile(found, 1 - USUAL, axis=0, method="lower"))
+    return {
+        view: Bars(narrowest=np.min(narrowest[view], axis=0).tolist(), widest=np.max(widest[view], axis=0).tolist())
+        for view in corpus.views
+        if np.any(widest[view])
+    }
+
+
+def _sample(source: Source, first_rows: Int[np.ndarray, " row"]) -> Mapping[str, list[Widths]]:
+    """The bars of training frames that are spread evenly over the store, by view."""
+    store, rows = source.store, np.flatnonzero(source.training)
+    if store.cache:
+        # The first step is about to fetch these shards, so measuring costs no further download.
+        shards = store.index.shard_of(first_rows if len(first_rows) else rows[:1]).tolist()
+        rows = rows[np.isin(store.index.shard_of(rows), list(dict.fromkeys(shards))[:REMOTE_SHARDS])]
+    places = np.linspace(0, len(rows) - 1, min(len(rows), FRAMES_PER_STORE), dtype=int)
+    found: dict[str, list[Widths]] = defaultdict(list)
+    for row in rows[places].tolist():
+        for view, frame in zip(store.views, store.images([row])[0], strict=True):
+            if (bars := find_bars(frame)) is not None:
+                found[view].append(bars)
+    return found
