@@ -1,6 +1,5 @@
 """One robot's connection to a served policy."""
 
-import math
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from websockets.exceptions import ConnectionClosed, InvalidHandshake
+from websockets.frames import CloseCode
 from websockets.sync.client import connect
 
 from .wire import pack, unpack
@@ -27,7 +27,7 @@ class StateWarning(UserWarning):
 class Reply(NamedTuple):
     actions: NDArray[np.float32]  # [spacing, action], in the robot's units and order.
     scene_mismatch: float | None  # None when no prior was carried.
-    state_warning: str | None = None  # Set when the state is far outside the training data.
+    state_warning: str | None  # Set when the state is far outside the training data.
 
 
 class Client:
@@ -84,20 +84,16 @@ class Client:
         self.close()
 
     def _ask(self, request: dict[str, Any]) -> dict[str, Any]:
-        message, limit = pack(request), self.metadata["max_message_bytes"]
-        if len(message) > limit:
-            raise PolicyError(
-                f"The request has {len(message) / 1e6:.1f} MB, and the server takes {limit / 1e6:g}. Send smaller "
-                f"frames, or serve with --max-message {math.ceil(len(message) / 1e6)}."
-            )
         with suppress(ConnectionClosed):  # Receiving tells why.
-            self._socket.send(message)
+            self._socket.send(pack(request))
         return self._receive()
 
     def _receive(self) -> dict[str, Any]:
         try:
             answer = self._socket.recv(self._timeout)
         except ConnectionClosed as error:
+            if error.rcvd and error.rcvd.code == CloseCode.MESSAGE_TOO_BIG:
+                raise PolicyError(error.rcvd.reason) from None
             raise PolicyError(f"The connection has closed ({error}). Connect again, in a new episode.") from None
         except BaseException as error:
             self.close()  # Or the late reply would be taken for the answer to the next request.

@@ -1,4 +1,4 @@
-"""The real command, driven by the real openpi client. LingBot-VLA's client is that one with a reset added."""
+"""The real command, driven by the real openpi client."""
 
 import subprocess
 import sys
@@ -8,29 +8,20 @@ from concurrent.futures import ThreadPoolExecutor
 import msgpack
 import numpy as np
 import pytest
-from openpi_client import image_tools, msgpack_numpy
-from openpi_client.websocket_client_policy import WebsocketClientPolicy
+from openpi_client import msgpack_numpy
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from evoscene_client import Client, PolicyError
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_trainer.serving.conversation import Conversation
-from evoscene_trainer.serving.dialects import read_observation
+from evoscene_trainer.serving.options import Options
 from evoscene_trainer.serving.server import Server
-from tests.serving.helpers import KEY, as_lingbot, as_openpi, observation, serving
+from tests.serving.clients import RESET, stock_client
+from tests.serving.helpers import KEY, as_lingbot, as_openpi, observation, policy_command, serving
 
-RESET = {"reset": True, "robo_name": "robotwin", "path_to_pi_model": None}
 HEAD = "observation.images.cam_high"
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Of how openpi's client connects.
-
-
-def stock_client(port, key=None):
-    return WebsocketClientPolicy("127.0.0.1", port, key)
-
-
-def carried(client, requests):
-    return [client.infer(request)["scene_mismatch"] is not None for request in requests]
 
 
 def test_a_lingbot_client_gets_what_the_python_policy_gives(port, policy):
@@ -49,29 +40,6 @@ def test_a_lingbot_client_gets_what_the_python_policy_gives(port, policy):
             assert set(reply["server_timing"]) == {"infer_ms", "prev_total_ms"}
 
 
-def test_an_openpi_client_that_marks_nothing_gets_no_prior(port, policy):
-    client = stock_client(port)
-    for seed in range(3):
-        policy.reset()
-        reply = client.infer(as_openpi(seed))
-        assert np.array_equal(reply["actions"], policy.act(*observation(seed)))
-        assert reply["scene_mismatch"] is None
-        assert "infer_ms" in reply["policy_timing"]
-    client.infer(RESET)  # Says nothing of how much of each reply is executed.
-    assert carried(client, [as_openpi(0)] * 2) == [False, False]
-
-
-def test_a_lingbot_client_that_never_resets_gets_no_prior(port):
-    assert carried(stock_client(port), [as_lingbot(0)] * 2) == [False, False]
-
-
-@pytest.mark.parametrize("form", [as_openpi, as_lingbot])
-def test_episode_step_carries_the_prior_only_over_whole_replies(port, form):
-    steps = {"start": 0, "whole": 4, "short": 6, "again": 10, "repeat": 10, "new episode": 0, "next": np.int64(4)}
-    found = carried(stock_client(port), [form(0) | {"episode_step": step} for step in steps.values()])
-    assert [name for name, has_prior in zip(steps, found, strict=True) if has_prior] == ["whole", "again", "next"]
-
-
 def test_each_connection_has_its_own_prior(port, policy):
     def episode(act, first):
         return np.stack([act(*observation(seed)) for seed in range(first, first + 4)])
@@ -86,7 +54,7 @@ def test_each_connection_has_its_own_prior(port, policy):
 
 
 def changed(**fields):
-    return msgpack_numpy.packb({**as_lingbot(0), **fields})
+    return msgpack_numpy.packb({**as_lingbot(0), "episode_step": 0, **fields})
 
 
 def without(key):
@@ -133,10 +101,13 @@ def test_a_bad_request_is_explained_and_disturbs_nobody(port, policy, case):
         assert np.array_equal(other.act(*observation(1)).actions, policy.act(*observation(1)))
 
 
-def test_a_message_over_the_limit_is_refused(port):
+def test_a_message_over_the_limit_names_the_option(port):
     images, state, text = observation(0)
-    with Client(port=port) as client, pytest.raises(PolicyError, match="connection has closed"):
-        client.act(images | {"head": np.zeros((1000, 1000, 3), np.uint8)}, state, text)
+    large, remedy = np.zeros((2160, 3840, 3), np.uint8), "over 2 MB.*--max-message"
+    with Client(port=port) as client, pytest.raises(PolicyError, match=f"^The request is {remedy}"):
+        client.act(images | {"head": large}, state, text)
+    with pytest.raises(ConnectionClosed, match=remedy):
+        stock_client(port).infer(as_openpi(0) | {"images": {"cam_high": large}})
     with Client(port=port) as client:
         assert len(client.act(images | {"head": np.zeros((500, 1000, 3), np.uint8)}, state, text).actions) == 4
 
@@ -154,38 +125,31 @@ def test_the_api_key_is_checked_and_health_needs_none(exported):
                 stock_client(port, key)
         with pytest.raises(PolicyError, match="401"):
             Client(port=port)
-        unprompted = {key: value for key, value in as_openpi(0).items() if key != "prompt"}
+        unprompted = {key: value for key, value in as_openpi(0).items() if key != "prompt"} | {"episode_step": 0}
         with Client(port=port, api_key=KEY) as client:
             assert np.array_equal(stock_client(port, KEY).infer(unprompted)["actions"], client.act(*observation(0))[0])
 
 
-def test_an_empty_key_does_not_leave_the_server_open(policy):
-    with pytest.raises(EvoSceneError, match="API key is empty"):
-        Server(policy, "", 1, None, 0)
+@pytest.mark.parametrize(
+    ("options", "explanation"),
+    [
+        (["--api-key", ""], "API key is empty"),
+        (["--whole-chunks", "--reset-prior"], "only one of them"),
+        (["--camera", "head"], "is not VIEW=KEY"),
+        (["--camera", "head=a", "--camera", "left_wrist=a"], "repeats a view or a key"),
+        (["--camera", "nose=a"], "Choose from: head, left_wrist, right_wrist"),
+    ],
+)
+def test_options_that_cannot_be_obeyed_are_refused(exported, options, explanation):
+    assert explanation in policy_command("serve", exported, "--port", 0, "--device", "cpu", *options, fails=True)
 
 
 def test_actions_that_are_not_finite_are_never_sent(policy):
     policy.engine.network.expert.action_out_proj.bias[3] = np.inf
     with pytest.raises(EvoSceneError, match="not finite"):
-        Conversation(policy, None).answer(changed())
+        Conversation(policy, Options()).answer(changed())
     with pytest.raises(EvoSceneError, match="not finite"):  # In the warm-up, so it never listens.
-        Server(policy, None, 1, None, 0).run("127.0.0.1", 0)
-
-
-def test_the_bars_that_openpi_pads_with_are_removed_for_a_policy_of_stretched_images(policy):
-    frame = observation(0)[0]["head"]
-    padded = image_tools.resize_with_pad(frame, 64, 64)
-    request = as_openpi(0) | {"images": {"cam_high": padded.transpose(2, 0, 1), "cam_low": frame}}
-
-    def head(request, spec=policy.spec):
-        (image,) = read_observation(request, spec, None).images.values()
-        return image
-
-    assert np.array_equal(head(request), frame)
-    assert np.array_equal(head(request | {"keep_bars": True}), padded)
-    assert np.array_equal(head(request, policy.spec.replace(resize="pad")), padded)
-    dark_sky = np.concatenate([np.zeros((16, 64, 3), np.uint8), frame])
-    assert np.array_equal(head(request | {"images": {"cam_high": dark_sky}}), dark_sky)
+        Server(policy, Options()).run("127.0.0.1", 0)
 
 
 def test_help_imports_nothing_heavy():

@@ -110,7 +110,6 @@ class Server:
             "spacing": spec.architecture.spacing,
             "fps": spec.fps,
             "carries_prior": carries_prior(spec, self._options),
-            "max_message_bytes": self._options.max_bytes,
         }
 
 
@@ -120,7 +119,9 @@ def _connection(max_bytes: int, protocol: ServerProtocol, *arguments: Any, **set
 
     def fail_with_remedy(code: int, reason: str = "") -> None:
         if code == CloseCode.MESSAGE_TOO_BIG:  # A reason holds at most 123 bytes.
-            reason = f"The request is over {max_bytes / MEGABYTE:g} MB. Send smaller frames, or raise --max-message."
+            reason = (
+                f"The request is over {max_bytes / MEGABYTE:g} MB. Send smaller frames, or raise `serve --max-message`."
+            )
             log.warning("Refused a request: %s", reason)
         fail(code, reason)
 
