@@ -6,7 +6,6 @@ import logging
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 from http import HTTPStatus
 from typing import Any
 
@@ -62,7 +61,7 @@ class Server:
             origins=[None],  # Only a browser sends an origin, and any web page could otherwise reach loopback.
             compression=None,
             max_size=self._options.max_bytes,
-            create_connection=partial(_connection, self._options.max_bytes),
+            create_connection=_Connection,
             max_queue=1,
             ping_timeout=None,  # A simulator can hold its interpreter for minutes.
         ) as server:
@@ -113,20 +112,20 @@ class Server:
         }
 
 
-def _connection(max_bytes: int, protocol: ServerProtocol, *arguments: Any, **settings: Any) -> ServerConnection:
+class _Connection(ServerConnection):
     """A request over the limit never reaches the handler, so the remedy has to go into the closing frame."""
-    fail = protocol.fail
 
-    def fail_with_remedy(code: int, reason: str = "") -> None:
-        if code == CloseCode.MESSAGE_TOO_BIG:  # A reason holds at most 123 bytes.
-            reason = (
-                f"The request is over {max_bytes / MEGABYTE:g} MB. Send smaller frames, or raise `serve --max-message`."
-            )
-            log.warning("Refused a request: %s", reason)
-        fail(code, reason)
+    def __init__(self, protocol: ServerProtocol, *arguments: Any, **settings: Any) -> None:
+        fail, megabytes = protocol.fail, (protocol.max_message_size or 0) / MEGABYTE
 
-    protocol.fail = fail_with_remedy  # type: ignore[method-assign]
-    return ServerConnection(protocol, *arguments, **settings)
+        def fail_with_remedy(code: int, reason: str = "") -> None:
+            if code == CloseCode.MESSAGE_TOO_BIG:  # A reason holds at most 123 bytes.
+                reason = f"The request is over {megabytes:g} MB. Send smaller frames, or raise `serve --max-message`."
+                log.warning("Refused a request: %s", reason)
+            fail(code, reason)
+
+        protocol.fail = fail_with_remedy  # type: ignore[method-assign]
+        super().__init__(protocol, *arguments, **settings)
 
 
 def _explain(error: Exception) -> str:
