@@ -27,7 +27,7 @@ class StateWarning(UserWarning):
 class Reply(NamedTuple):
     actions: NDArray[np.float32]  # [spacing, action], in the robot's units and order.
     scene_mismatch: float | None  # None when no prior was carried.
-    state_warning: str | None  # Set when the state is far outside the training data.
+    state_warning: str | None = None  # Set when the state is far outside the training data.
 
 
 class Client:
