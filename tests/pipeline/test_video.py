@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from evoscene_pipeline.sources import video
+from evoscene_pipeline.sources import recording, video
 from tests.support import sources
 
 
@@ -23,3 +23,13 @@ def test_decoding_can_start_at_any_frame(name, codec, options, tmp_path):
         frames = video.decode(tmp_path / name, np.array([start, start, start + 1]), "rgb24")
         square = (frame.transpose(2, 0, 1)[:, :, np.arange(48) * 4 // 3] for frame in frames)
         assert list(map(sources.frame_number, square)) == [start, start, start + 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"), [("a.mp4", "mpeg4"), ("a.avi", "mpeg4"), ("a.mp4", "libx264"), ("a.mp4", "libsvtav1")]
+)
+def test_too_large_a_video_is_refused_before_any_frame_is_decoded(name, codec, tmp_path, monkeypatch):
+    sources.write_video(tmp_path / name, map(sources.numbered_frame, range(3)), codec=codec)
+    monkeypatch.setattr(recording, "MAX_PIXELS", 1000)
+    with pytest.raises(recording.BadInput, match="has images of 64x48"):
+        video.timeline(tmp_path / name, exact=False)

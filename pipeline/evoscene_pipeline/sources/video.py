@@ -15,6 +15,8 @@ from evoscene_pipeline.sources.recording import MAX_PIXELS, BadInput, check_size
 
 # No playlists, which would have FFmpeg open other files and addresses.
 _CONTAINERS = {"format_whitelist": "mov,mp4,matroska,webm,avi", "protocol_whitelist": "file"}
+# FFmpeg would decode a frame just to describe the stream. These codecs alone leave the size to their decoder.
+_HEADERS_ONLY = {"codec_whitelist": "mpeg4,h263,flv", "skip_frame": "all"}
 # In frames. Where frames are stored out of order, a seek can land on a key frame that is shown after its target.
 SEEK_MARGINS = (0, 32)
 
@@ -62,8 +64,7 @@ def timeline(path: Path, *, exact: bool) -> Timeline:
 
 @lru_cache(maxsize=16)  # Many episodes can share one video.
 def _timeline(path: Path, exact: bool, size: int, _changed: int) -> Timeline:
-    # Allowing no codec stops FFmpeg from decoding a frame just to describe the stream.
-    with av.open(f"file:{path}", options={**_CONTAINERS, "codec_whitelist": "none"}) as container:
+    with av.open(f"file:{path}", options=_CONTAINERS | _HEADERS_ONLY) as container:
         stream = container.streams.video[0]
         check_size(path, stream.codec_context.height, stream.codec_context.width)
         index = [(entry.timestamp, entry.pos + entry.size, entry.is_discard) for entry in stream.index_entries]
