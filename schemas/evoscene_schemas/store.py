@@ -1,8 +1,10 @@
 """The store's one reader. Every member is checked against the index as it is read."""
 
 import os
+import re
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
@@ -14,7 +16,7 @@ from jaxtyping import Float, UInt8
 from torch import Tensor
 
 from evoscene_schemas import codec
-from evoscene_schemas.cache import Cache
+from evoscene_schemas.cache import Cache, default_cache_folder
 from evoscene_schemas.chunks import action_chunks, has_loss, target_rows
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.folder import Folder, HubFolder, open_folder
@@ -24,6 +26,9 @@ from evoscene_schemas.manifest import FRAMES, Episode, Manifest, Shard
 from evoscene_schemas.opening import known_columns, read_manifest
 from evoscene_schemas.rows import phrasings
 from evoscene_schemas.sample import Sample
+
+# WebDataset reads a path as an address or a pattern, and has no escape that works in all its modes.
+_NOT_LITERAL = re.compile(r"[{}\[\]*?#\\\t\r\n]|::")
 
 
 class _Read(NamedTuple):
@@ -42,6 +47,20 @@ def open_store(
     """
     folder = open_folder(location)
     return Store(folder, read_manifest(folder), columns, cache or (None if folder.is_local else Cache()))
+
+
+def _literal_path(root: str) -> str:
+    if not _NOT_LITERAL.search(root):
+        return root
+    link = default_cache_folder().absolute() / "links" / xxhash.xxh3_128_hexdigest(os.fsencode(root))
+    if _NOT_LITERAL.search(str(link)):
+        raise EvoSceneError(
+            f"Stock WebDataset misreads the path {root}. Rename it, or set EVOSCENE_CACHE to a plain one."
+        )
+    link.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        link.symlink_to(root)
+    return str(link)
 
 
 class Store:
@@ -94,10 +113,11 @@ class Store:
         return self.read_features(self._known(column), [self._row(episode, frame)])[0]
 
     def urls(self, column: str = FRAMES) -> list[str]:
-        """A column's tars, in order, for stock WebDataset."""
+        """A column's tars, in order, for stock WebDataset. A path that it would misread is given through a link."""
         if not self.folder.is_local:
             raise EvoSceneError(f"Stock WebDataset cannot open {self.folder}. Download the store, and open the copy.")
-        return [self.folder.full(shard.path(column)) for shard in self.manifest.shards]
+        root = _literal_path(self.folder.root)
+        return [f"{root}/{shard.path(column)}" for shard in self.manifest.shards]
 
     def images(self, rows: Sequence[int]) -> UInt8[np.ndarray, "frame view size size 3"]:
         images = np.empty((len(rows), len(self.views), self.settings.image_size, self.settings.image_size, 3), np.uint8)

@@ -168,3 +168,13 @@ def test_a_partial_download_reads_its_own_columns(copy):
     assert list(open_store(copy, ["lingbot-depth"]).sample("fake/episode0", 0).targets) == ["lingbot-depth"]
     with pytest.raises(EvoSceneError, match="is missing"):
         open_store(copy).sample("fake/episode0", 0)
+
+
+@pytest.mark.parametrize("name", ["{a,b}", "{0..3}", "{", "[1]", "${HOME}", "a::b", "run #1", "why?", "a;b", "5%20'x"])
+def test_stock_webdataset_takes_any_path_literally(name, built, tmp_path, monkeypatch):
+    monkeypatch.setenv("EVOSCENE_CACHE", str(tmp_path / "cache"))
+    store = open_store(shutil.copytree(built[0], tmp_path / name))
+    assert [sample.frame for sample in stream(store)] == [sample.frame for sample in stream(open_store(built[0]))]
+    one = wds.WebDataset(store.urls()[0], shardshuffle=False)
+    resampled = wds.WebDataset(store.urls(), shardshuffle=False, resampled=True)
+    assert all("json" in next(iter(records)) for records in (one, resampled))
