@@ -4,6 +4,7 @@ import time
 import pytest
 from hypothesis import HealthCheck, settings
 
+from evoscene_schemas import retry
 from tests.support.hub import fake_hub
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # As the commands do, before torch is imported.
@@ -14,7 +15,12 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
+def short_pauses(monkeypatch):
     monkeypatch.setattr(time, "sleep", lambda seconds, sleep=time.sleep: sleep(min(seconds, 0.01)))
+    monkeypatch.setattr(retry, "LONGEST_PAUSE", 0.01)
+
+
+@pytest.fixture
+def hub(tmp_path, short_pauses):
     with fake_hub(tmp_path) as server:
         yield server

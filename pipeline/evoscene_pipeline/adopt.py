@@ -80,10 +80,14 @@ def _copy(source: Folder, folder: Folder, entry: tuple[str, File]) -> None:
             target.hardlink_to(Path(source.full(path)).resolve(strict=True))
             return
     try:
-        with source.on_disk(path) as local, local.open("rb") as file, folder.create(path) as copy:
+        with source.on_disk(path) as local, local.open("rb") as file:
             if hashlib.file_digest(file, "sha256").hexdigest() != expected.sha256:
                 raise damaged(source, path, "does not match its checksum")
-            file.seek(0)
-            shutil.copyfileobj(file, copy, 8 << 20)
+            folder.retrying(path, partial(_write, folder, path, local))
     except FileNotFoundError:
         raise damaged(source, path, "is missing") from None
+
+
+def _write(folder: Folder, path: str, local: Path) -> None:
+    with local.open("rb") as file, folder.create(path) as copy:
+        shutil.copyfileobj(file, copy, 8 << 20)

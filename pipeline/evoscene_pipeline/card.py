@@ -11,10 +11,7 @@ from evoscene_schemas.manifest import FORMAT_VERSION, FRAMES, Manifest
 
 CARD, PREVIEW = "README.md", "preview.jpg"
 SOURCES_LISTED = 100
-_PI3_TERMS = (
-    "Pi3's weights are for non-commercial use only (CC BY-NC 4.0). Treat its features, and any model trained on "
-    "them, as non-commercial too, and credit [Pi3](https://github.com/yyfz/Pi3)."
-)
+_PI3_CREDIT = "Credit [Pi3](https://github.com/yyfz/Pi3) for its features."
 
 
 def dataset_card(manifest: Manifest, repo: str, has_preview: bool) -> str:
@@ -64,9 +61,19 @@ def dataset_card(manifest: Manifest, repo: str, has_preview: bool) -> str:
         "## Licences",
         "The sources' terms apply to every column, also where they are not recorded above. Each teacher's own licence "
         "applies to its column as well; the table of columns names it.",
-        _PI3_TERMS if {"pi3", "pi3x"} & manifest.columns.keys() else "",
+        *_non_commercial_terms(manifest),
+        _PI3_CREDIT if {"pi3", "pi3x"} & manifest.columns.keys() else "",
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def _non_commercial_terms(manifest: Manifest) -> Iterable[str]:
+    for name, column in manifest.columns.items():
+        if column.teacher.is_non_commercial:
+            yield (
+                f"The teacher of {_text(name)} is for non-commercial use only ({_text(column.teacher.licence)}). Treat "
+                "its features, and any model trained on them, as non-commercial too."
+            )
 
 
 def _weights(manifest: Manifest) -> Iterable[Sequence[str]]:

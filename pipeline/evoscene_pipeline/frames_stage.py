@@ -22,14 +22,16 @@ class FramesStage:
         if FRAMES in shard.tars:
             return Outcome(shard)
         started: list[Piece] = []
+        folder = Folder(self.job.store)
 
         def pieces() -> Iterator[PieceData]:
+            started.clear()
             for piece in shard.pieces:
                 started.append(piece)
                 yield self._data(piece)
 
         try:
-            tar = write_frames(Folder(self.job.store), self.job.plan, shard, pieces())
+            tar = folder.retrying(shard.path(FRAMES), lambda: write_frames(folder, self.job.plan, shard, pieces()))
         except BadInput as problem:
             return Outcome(shard, {started[-1].episode: str(problem), **self._problems(shard.pieces[len(started) :])})
         return Outcome(shard.replace(tars={**shard.tars, FRAMES: tar}))

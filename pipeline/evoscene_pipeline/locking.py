@@ -43,22 +43,21 @@ def _file_lock(folder: Folder) -> Iterator[None]:
 def _lease(folder: Folder) -> Iterator[None]:
     """Object storage has no locks. Each writer announces itself and then looks, so of two at least one gives way."""
     own = f"{LOCK}/{uuid.uuid4().hex}"
+    # A renewal that waited out a fault could bring back a lease that another writer has ended meanwhile.
+    hasty = folder.hasty()
 
     def renew() -> None:
         with suppress(OSError):  # One missed renewal does no harm.
-            if folder.exists(own):
-                folder.write(own, b"")
+            if hasty.exists(own):
+                hasty.write(own, b"")
             else:
                 print(f"Another command took {folder} over while this one could not reach it.", file=sys.stderr)
                 _thread.interrupt_main()
 
     folder.write(own, b"")
-    try:
-        with every(RENEW_SECONDS, renew):
-            _outwait_others(folder, own)
-            yield
-    finally:
-        folder.remove(own)
+    with folder.afterwards(lambda folder: folder.remove(own)), every(RENEW_SECONDS, renew):
+        _outwait_others(folder, own)
+        yield
 
 
 def _outwait_others(folder: Folder, own: str) -> None:

@@ -1,7 +1,8 @@
 """`publish`: uploads a store to a Hub dataset. Readers follow the manifest, and that is committed last."""
 
 import re
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterator, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from tqdm import tqdm
 
 from evoscene_pipeline.card import CARD, PREVIEW, dataset_card
 from evoscene_pipeline.pictures import preview
+from evoscene_pipeline.sizing import readable
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.folder import Folder, HubFolder
 from evoscene_schemas.hub import FIRST_CONTACT_TRIES, HubFile, HubPath, ask_hub
@@ -24,6 +26,7 @@ from evoscene_schemas.text import listing
 
 FILES_PER_COMMIT = 250  # The Hub limits commits per hour, and gives each a minute.
 FILES_AT_ONCE = 8
+FREE_PRIVATE_BYTES = 100 * 10**9
 
 Entry = tuple[str, File]
 
@@ -35,15 +38,18 @@ def publish(location: str, repo: str, public: bool, columns: Sequence[str], sour
     store.check_present(store.columns)
     sources = [source.replace(licence=source.licence or source_licence) for source in store.manifest.sources]
     manifest = store.manifest.with_columns(store.columns).replace(sources=sources)
+    files = dict(manifest.files())
+    repository = _Repository(_repo_id(repo))
+    print(_announcement(repository.id, files, public), file=sys.stderr)
     picture = preview(store)
 
-    repository = _Repository(_repo_id(repo))
     is_private = repository.create(public)
     remote = HubPath(repository.id).pinned()
     found = remote.files()
     live = _published_files(remote, found, manifest)
-    files = dict(manifest.files())
-    needed = [(path, file) for path, file in files.items() if found.get(path) != HubFile(file.size, file.sha256)]
+    if public and is_private:  # Before the upload, which would count against the private quota.
+        repository.make_public()
+    needed = [(path, file) for path, file in files.items() if not _is_there(file, found.get(path), live.get(path))]
     # A file that the published manifest names may change only together with it.
     early, late = ([entry for entry in needed if (entry[0] in live) == is_live] for is_live in (False, True))
 
@@ -52,14 +58,12 @@ def publish(location: str, repo: str, public: bool, columns: Sequence[str], sour
     with tqdm(desc="uploading", total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
         for batch in _batches(early, FILES_PER_COMMIT):
             repository.commit(repository.upload(store.folder, batch, bar), "Add shards")
-        operations: list[CommitOperation] = [*repository.upload(store.folder, late, bar)]
+        additions = repository.upload(store.folder, late, bar)
     card = dataset_card(manifest, repository.id, picture is not None).encode()
     documents = {**({PREVIEW: picture} if picture else {}), CARD: card, MANIFEST: manifest.to_bytes()}
-    operations += [CommitOperationDelete(path) for path in found.keys() - files.keys() if STORE_FILE.fullmatch(path)]
-    operations += [CommitOperationAdd(path, data) for path, data in documents.items()]
-    revision = repository.commit(operations, "Publish the manifest")
-    if public and is_private:
-        repository.make_public()
+    additions += [CommitOperationAdd(path, data) for path, data in documents.items()]
+    obsolete = {path for path in found.keys() - files.keys() if STORE_FILE.fullmatch(path)}
+    revision = repository.commit(additions, "Publish the manifest", obsolete)
     return (
         f"Published {', '.join(manifest.all_columns)} {'publicly' if public else 'privately'}; {len(needed)} of "
         f"{len(files)} files were new. Train with:\n  evoscene-train {HubPath(repository.id, revision)} --out RUN"
@@ -73,14 +77,32 @@ def _repo_id(repo: str) -> str:
     return name
 
 
-def _published_files(remote: HubPath, found: dict[str, HubFile], manifest: Manifest) -> set[str]:
+def _announcement(repo: str, files: dict[str, File], public: bool) -> str:
+    size = sum(file.size for file in files.values())
+    text = f"Publishing {readable(size)} in {len(files):,} files to {repo}, {'publicly' if public else 'privately'}."
+    if not public and size > FREE_PRIVATE_BYTES:
+        text += (
+            f" A free account may hold {readable(FREE_PRIVATE_BYTES)} of private data, and others are billed beyond "
+            "their quota. Check yours, or pass --public."
+        )
+    return text
+
+
+def _is_there(file: File, listed: HubFile | None, published: File | None) -> bool:
+    """A repository of Xet V2 lists no SHA-256, but the manifest that was published with a file has it."""
+    if listed is None or listed.size != file.size:
+        return False
+    return file.sha256 == (listed.sha256 or (published and published.sha256))
+
+
+def _published_files(remote: HubPath, found: dict[str, HubFile], manifest: Manifest) -> dict[str, File]:
     """Refuses a repository in which publishing would replace something else."""
     if MANIFEST not in found:
         if others := [
             path for path in found if not STORE_FILE.fullmatch(path) and path not in (CARD, ".gitattributes")
         ]:
             raise EvoSceneError(f"{remote.repo} holds other files, such as {others[0]}. Publish to a new dataset.")
-        return set()
+        return {}
     published = read_manifest(HubFolder(str(remote)))
     kept = {(episode.name, episode.fingerprint) for episode in manifest.episodes}
     if lost := [episode.name for episode in published.episodes if (episode.name, episode.fingerprint) not in kept]:
@@ -89,7 +111,7 @@ def _published_files(remote: HubPath, found: dict[str, HubFile], manifest: Manif
         raise EvoSceneError(f"{remote.repo} would lose its {listing(lost)}. Publish that too, or use a new dataset.")
     if published.settings.replace(instruction=manifest.settings.instruction) != manifest.settings:
         raise EvoSceneError(f"{remote.repo} holds a store with other settings. Publish to a new dataset.")
-    return {path for path, _ in published.files()}
+    return dict(published.files())
 
 
 def _batches(entries: Sequence[Entry], size: int) -> Iterator[Sequence[Entry]]:
@@ -101,8 +123,8 @@ class _Repository:
     id: str
 
     def create(self, public: bool) -> bool:
-        """Always private at first, so that nobody finds it half filled. Says whether it is private."""
-        create = partial(HfApi().create_repo, self.id, repo_type="dataset", private=True, exist_ok=True)
+        """Says whether it is private, which one that existed already may be."""
+        create = partial(HfApi().create_repo, self.id, repo_type="dataset", private=not public, exist_ok=True)
         ask_hub(self.id, create, FIRST_CONTACT_TRIES)
         is_private = bool(ask_hub(self.id, partial(HfApi().dataset_info, self.id, expand=["private"])).private)
         if not is_private and not public:
@@ -123,9 +145,14 @@ class _Repository:
             bar.update(sum(file.size for _, file in batch))
         return operations
 
-    def commit(self, operations: Sequence[CommitOperation], message: str) -> str:
-        commit = partial(HfApi().create_commit, self.id, operations, commit_message=message, repo_type="dataset")
-        return ask_hub(self.id, commit).oid
+    def commit(self, additions: Sequence[CommitOperationAdd], message: str, obsolete: Set[str] = frozenset()) -> str:
+        def commit() -> str:
+            # A try whose reply was lost has deleted them already, and the Hub refuses to delete what is not there.
+            left = obsolete and obsolete & HubPath(self.id).files().keys()
+            operations: list[CommitOperation] = [*map(CommitOperationDelete, left), *additions]
+            return HfApi().create_commit(self.id, operations, commit_message=message, repo_type="dataset").oid
+
+        return ask_hub(self.id, commit)
 
 
 def _checked(folder: Folder, copies: ExitStack, entry: Entry) -> CommitOperationAdd:

@@ -11,9 +11,9 @@ import math
 import platform
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -34,7 +34,7 @@ from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.folder import Folder
 from evoscene_schemas.images import decode_depth, decode_image
 from evoscene_schemas.index import damaged
-from evoscene_schemas.manifest import FRAMES, Shard
+from evoscene_schemas.manifest import FRAMES, Shard, Tar
 from evoscene_schemas.rows import FrameInfo, depth_member, image_member
 from evoscene_schemas.tars import read_records
 from evoscene_schemas.writer import Features, write_features
@@ -118,11 +118,15 @@ class TeacherStage:
 
     def __call__(self, shard: Shard) -> Outcome:
         for column in self.job.missing(shard):
-            tar = write_features(self.folder, self.job.plan, shard, column, self._features(shard, column))
+            tar = self.folder.retrying(shard.path(column), partial(self._write, shard, column))
             shard = shard.replace(tars={**shard.tars, column: tar})
         return Outcome(shard, gpu_time=self.gpu_clock.take())
 
-    def _features(self, shard: Shard, column: str) -> Iterator[Features | None]:
+    def _write(self, shard: Shard, column: str) -> Tar:
+        with closing(self._features(shard, column)) as features:  # So that a failed try stops working ahead.
+            return write_features(self.folder, self.job.plan, shard, column, features)
+
+    def _features(self, shard: Shard, column: str) -> Generator[Features | None]:
         teacher = self.device_thread.submit(self._teacher, column).result()
         groups = read_ahead(self._groups(shard), AHEAD)
         batches = map_ahead(

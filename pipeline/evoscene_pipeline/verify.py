@@ -13,7 +13,7 @@ from evoscene_pipeline.parallel import cpu_count, map_ahead
 from evoscene_pipeline.sizing import readable
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.folder import Folder, open_folder
-from evoscene_schemas.index import Index, read_checked
+from evoscene_schemas.index import DamagedFile, Index, read_checked
 from evoscene_schemas.manifest import FRAMES, MANIFEST, SPARE_MANIFEST, WORKSPACE, Manifest, Shard
 from evoscene_schemas.opening import known_columns, read_manifest
 from evoscene_schemas.receipts import PLAN
@@ -75,7 +75,7 @@ def _check(folder: Folder, manifest: Manifest, is_plan: bool = False) -> Iterato
         try:
             read_checked(folder, part.path, part)
             indexed |= {(part.column, number) for number in part.shards}
-        except EvoSceneError:
+        except DamagedFile:
             yield Damage(part.path, "does not match its checksum" if part.path in sizes else "is missing")
 
     index = None if is_plan else Index(folder, manifest)
@@ -98,7 +98,7 @@ def _check_tar(folder: Folder, shard: Shard, column: str, size: int | None, inde
         return "is missing" if size is None else f"has {size} bytes and should have {expected}"
     try:
         found = [list(map(xxhash.xxh3_64_intdigest, r.values())) for r in read_records(folder, shard, column)]
-    except EvoSceneError:
+    except DamagedFile:
         return "does not match its checksum"
     return "does not match the index" if index and found != index.checksums(column, shard).tolist() else None
 

@@ -28,21 +28,24 @@ def check_destination(folder: Folder) -> None:
 def writing(folder: Folder) -> Iterator[None]:
     """One writer at a time. Whatever could spare the next run some work stays behind."""
     existed = folder.exists("")
-    try:
-        with locked(folder):
-            folder.remove_tree(PARTIAL)
-            try:
-                yield
-            finally:
-                folder.remove_tree(PARTIAL)
-    finally:
-        if not folder.is_local and not folder.list(WORKSPACE):
-            folder.remove_tree(WORKSPACE)  # Only the markers that stand for folders are left.
-        if folder.is_local:
-            with suppress(OSError):  # Each goes only if it is empty.
-                Path(folder.full(WORKSPACE)).rmdir()
-                if not existed:
-                    Path(folder.root).rmdir()
+    with folder.afterwards(lambda folder: _remove_empty(folder, keep_root=existed)), locked(folder):
+        _remove_partial(folder)
+        with folder.afterwards(_remove_partial):
+            yield
+
+
+def _remove_partial(folder: Folder) -> None:
+    folder.remove_tree(PARTIAL)
+
+
+def _remove_empty(folder: Folder, keep_root: bool) -> None:
+    if folder.is_local:
+        with suppress(OSError):  # Each goes only if it is empty.
+            Path(folder.full(WORKSPACE)).rmdir()
+            if not keep_root:
+                Path(folder.root).rmdir()
+    elif not folder.list(WORKSPACE):
+        folder.remove_tree(WORKSPACE)  # Only the markers that stand for folders are left.
 
 
 def clear(folder: Folder) -> None:

@@ -16,11 +16,13 @@ from filelock import FileLock, Timeout
 
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.folder import Folder
+from evoscene_schemas.hub import MissingFile
 from evoscene_schemas.index import damaged
 from evoscene_schemas.manifest import File
 
 DEFAULT_GIGABYTES = 100.0
 DOWNLOAD_TRIES = 2  # For a file that arrives whole but wrong.
+VANISHED_TRIES = 3  # For a copy that something else removes while it arrives.
 _HEX = "[0-9a-f]" * 64
 
 
@@ -41,10 +43,15 @@ class Cache:
         """A file descriptor, which the caller closes."""
         with suppress(FileNotFoundError):
             return self._reuse(expected)
-        with self._lock(expected.sha256):
-            with suppress(FileNotFoundError):  # Another process may have fetched it meanwhile.
-                return self._reuse(expected)
-            return self._fetch(source, path, expected)
+        for _ in range(VANISHED_TRIES):
+            with suppress(FileNotFoundError), self._lock(expected.sha256):
+                with suppress(FileNotFoundError):  # Another process may have fetched it meanwhile.
+                    return self._reuse(expected)
+                return self._fetch(source, path, expected)
+        raise EvoSceneError(
+            f"The copy of {source}/{path} keeps vanishing from the cache {self.folder}. Stop whatever clears that "
+            "folder, or move the cache."
+        )
 
     def keep(self, expected: File) -> bool:
         """Marks a file as just used, if it is here."""
@@ -74,14 +81,14 @@ class Cache:
             raise EvoSceneError(
                 f"{source}/{path} has {expected.size / 1e9:.3g} GB, and the cache holds {self.gigabytes:g}. Enlarge it."
             )
-        # Its name reserves the room. After a kill it stays, so that the download can continue.
+        # Its name reserves the room. After a kill it stays, and a download from S3 or a folder continues.
         partial = Path(self.folder, "partial", f"{expected.sha256}.{expected.size}")
         for _ in range(DOWNLOAD_TRIES):
             while not self._reserve(partial, expected.size):
                 time.sleep(0.05)
             try:
                 copy = source.download(path, partial)
-            except FileNotFoundError:
+            except MissingFile:
                 raise damaged(source, path, "is missing") from None
             with copy.open("rb") as file:
                 is_whole = hashlib.file_digest(file, "sha256").hexdigest() == expected.sha256

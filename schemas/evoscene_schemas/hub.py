@@ -8,7 +8,7 @@ from typing import Self, TypeVar
 from urllib.parse import unquote
 
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_schemas.retry import TRIES, first_line, retrying
+from evoscene_schemas.retry import TRIES, disk_errno, first_line, retrying
 
 T = TypeVar("T")
 FIRST_CONTACT_TRIES = 5  # A machine with no network should hear so within seconds.
@@ -26,6 +26,10 @@ _FILE_SUFFIXES = (
     ".tar.gz",
     ".tgz",
 )
+
+
+class MissingFile(FileNotFoundError):
+    """The store itself lacks a file. Any other FileNotFoundError of a download is about the local copy."""
 
 
 def is_hub_id(text: str) -> bool:
@@ -53,7 +57,7 @@ class HubPath:
 
     def pinned(self) -> Self:
         """At the commit that its revision names now, so that a later upload changes nothing under a reader."""
-        if re.fullmatch(r"[0-9a-f]{40}", self.revision or ""):
+        if re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", self.revision or ""):
             return self
         from huggingface_hub import HfApi  # Slow to import, and local work never needs it.
 
@@ -96,24 +100,25 @@ class HubPath:
 @dataclass(frozen=True)
 class HubFile:
     size: int
-    sha256: str | None  # The Hub knows it only for large files.
+    sha256: str | None  # The Hub knows it only for large files, and not at all in a repository of Xet V2.
 
 
-def ask_hub(what: str, request: Callable[[], T], tries: int = TRIES) -> T:
-    """A missing file is a FileNotFoundError, as it would be on a disk."""
+def ask_hub(what: str, request: Callable[[], T], unanswered_tries: int = TRIES) -> T:
     from huggingface_hub import errors
     from huggingface_hub.utils import httpx
 
     try:
-        return retrying(what, request, tries)
+        return retrying(what, request, unanswered_tries)
     except errors.RemoteEntryNotFoundError:
-        raise FileNotFoundError(f"{what} is missing") from None
+        raise MissingFile(f"{what} is missing") from None
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
         raise EvoSceneError(
             f"The Hub has no dataset {what} that you may use. Check the name, or the path if you meant a folder. "
             "For a private or gated one, accept its terms and run `hf auth login`."
         ) from None
-    except (httpx.HTTPError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError, RuntimeError) as error:
+    except (httpx.HTTPError, OSError, RuntimeError) as error:  # Xet raises the last two.
+        if number := disk_errno(error):
+            raise OSError(number, f"Cannot transfer {what} on this machine: {first_line(error)}") from None
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None  # It has the status.
         raise EvoSceneError(
             f"The Hub refused or did not answer for {what} ({first_line(cause or error)}). Check the name, your login "

@@ -20,8 +20,12 @@ from evoscene_schemas.manifest import FRAMES, Episode, File, IndexPart, Manifest
 from evoscene_schemas.rows import Rows
 
 
-def damaged(folder: Folder, path: str, cause: str) -> EvoSceneError:
-    return EvoSceneError(
+class DamagedFile(EvoSceneError):
+    """Unlike a store that cannot be reached, which says nothing about its files."""
+
+
+def damaged(folder: Folder, path: str, cause: str) -> DamagedFile:
+    return DamagedFile(
         f"{folder}/{path} {cause}. Download it again, or run `evoscene-pipeline verify --repair` on the store and "
         "then the command that built it."
     )

@@ -5,9 +5,7 @@ import tarfile
 from collections.abc import Iterator
 from itertools import groupby
 
-import pyarrow as pa
-
-from evoscene_schemas.folder import Folder
+from evoscene_schemas.folder import Folder, Stream
 from evoscene_schemas.index import damaged
 from evoscene_schemas.manifest import Shard
 
@@ -25,7 +23,7 @@ def read_records(folder: Folder, shard: Shard, column: str) -> Iterator[dict[str
         raise damaged(folder, path, "does not match its checksum") from None
 
 
-def _members(stream: pa.NativeFile, size: int, sha256: str) -> Iterator[tuple[str, str, bytes]]:
+def _members(stream: Stream, size: int, sha256: str) -> Iterator[tuple[str, str, bytes]]:
     digest = hashlib.sha256()
 
     def read(count: int) -> bytes:

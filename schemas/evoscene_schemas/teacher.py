@@ -1,5 +1,6 @@
 """What a store records about the teacher behind a column."""
 
+import re
 from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
@@ -27,6 +28,10 @@ class TeacherCard(Record):
     licence: Annotated[str, Field(min_length=1)]
     weights: dict[str, Weights]  # By network: lingbot-depth has two.
     preprocessing: dict[str, str]
+
+    @property
+    def is_non_commercial(self) -> bool:
+        return bool(re.search(r"(?<![a-z])nc(?![a-z])|non.?commercial", self.licence, re.IGNORECASE))
 
     @property
     def tokens(self) -> int:

@@ -3,12 +3,14 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.hub import is_hub_id
+from evoscene_schemas.retry import first_line, retrying
 
 Where = Mapping[str, str | Path]  # By network.
 
@@ -54,10 +56,12 @@ class Source:
         if self.local is not None:
             return self.local.with_name(sibling) if sibling else self.local
         filename = sibling or OFFICIAL[self.network][1]
+        download = partial(hf_hub_download, str(self.hub_id), filename)
         try:
-            return Path(hf_hub_download(str(self.hub_id), filename)).absolute()
+            # The client has tried a Hub that does not answer several times itself.
+            return Path(retrying(f"{self.hub_id}/{filename}", download, unanswered_tries=1)).absolute()
         except Exception as error:  # The Hub client raises its own errors, its HTTP library's and the system's.
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            cause = first_line(error)
             raise EvoSceneError(
                 f"Cannot get the {self.network} weights: {self.hub_id} is no local path, and its {filename} could not "
                 f"be downloaded from the Hugging Face Hub ({cause}). Check the name and the connection, and run "

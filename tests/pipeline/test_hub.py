@@ -9,14 +9,14 @@ import sys
 import pytest
 import torch
 import yaml
-from huggingface_hub import constants
+from huggingface_hub import HfApi, constants
 
 from evoscene_pipeline import publish
 from evoscene_schemas import open_store
 from evoscene_schemas.hub import HubPath
 from evoscene_schemas.manifest import Manifest
 from tests.pipeline.checks import assert_holds
-from tests.support import sources
+from tests.support import sources, toy_teachers
 from tests.support.commands import TOY, build, contents, flip_bit, pipeline, refused, try_build
 from tests.support.hub import TOKEN, sha256
 from tests.support.sources import take
@@ -53,6 +53,8 @@ def test_publishing_outlasts_rate_limits_and_dropped_connections(hub, store, mon
     faults = {}
 
     def twice_each(method, path):
+        if "xet" in path:  # Its routes have a test of their own.
+            return None
         return next(faults.setdefault((method, path), itertools.cycle([429, "drop", None, None, None, 503, None])))
 
     hub.fault = twice_each
@@ -88,20 +90,66 @@ def test_a_pi3_column_brings_its_terms(hub, source, tiny_weights, tmp_path):
     assert "for non-commercial use only" in hub.repos[f"datasets/{REPO}"].files["README.md"].decode()
 
 
-def test_an_interrupted_upload_resumes_and_a_grown_store_sends_only_what_is_new(hub, source, store, monkeypatch):
-    def uploads():
-        return sum(method == "PUT" for method, _ in hub.requests)
+@pytest.mark.parametrize(
+    ("licence", "warns"),
+    [("CC BY-NC-SA 4.0", True), ("For non-commercial research", True), ("Acme Inc. licence", False)],
+)
+def test_the_non_commercial_notice_goes_by_licence_and_not_by_name(licence, warns, hub, source, tmp_path, monkeypatch):
+    monkeypatch.setattr(toy_teachers.Toy, "licence", licence)
+    build(source, tmp_path / "store", "--episodes", 0)
+    pipeline("publish", tmp_path / "store", REPO)
+    assert ("non-commercial use only" in hub.repos[f"datasets/{REPO}"].files["README.md"].decode()) == warns
 
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_public_store_never_counts_against_the_private_quota(exists, hub, store):
+    if exists:
+        HfApi().create_repo(REPO, repo_type="dataset", private=True)
+    was_private = []
+    hub.fault = lambda _, path: was_private.append(hub.repos[f"datasets/{REPO}"].private) if "/xet/" in path else None
+    assert "in 15 files to lab/store, publicly" in pipeline("publish", store, REPO, "--public")
+    assert was_private and not any(was_private)
+
+
+def test_a_dataset_that_is_refused_stays_private(hub, source, store):
+    hub.add("datasets/lab/raw", source)
+    hub.repos["datasets/lab/raw"].private = True
+    assert "holds other files" in pipeline("publish", store, "lab/raw", "--public", fails=True)
+    assert hub.repos["datasets/lab/raw"].private
+
+
+def test_the_private_quota_is_named_when_a_store_exceeds_it(hub, store, monkeypatch):
+    assert "quota" not in pipeline("publish", store, REPO)
+    monkeypatch.setattr(publish, "FREE_PRIVATE_BYTES", 1000)
+    assert "quota" in pipeline("publish", store, REPO)
+    assert "quota" not in pipeline("publish", store, REPO, "--public")
+
+
+def test_a_client_without_xet_publishes_and_reads(hub, store, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+    pipeline("publish", store, REPO)
+    assert_holds(open_store(URL), TAKES[:4])
+    assert hub.blobs and not any("xet" in path for _, path in hub.requests)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_interrupted_upload_resumes_and_a_grown_store_sends_only_what_is_new(
+    version, hub, source, store, monkeypatch
+):
+    hub.version = version
     monkeypatch.setattr(publish, "FILES_PER_COMMIT", 4)
-    hub.fault = lambda method, path: 403 if "/commit/" in path and len(hub.blobs) > 8 else None
+    hub.fault = lambda method, path: 403 if "/commit/" in path and hub.uploads() > 8 else None
     assert "run the command again" in pipeline("publish", store, REPO, fails=True)
     assert "is not a store" in pipeline("inspect", URL, fails=True)
     hub.fault = lambda *_: None
     pipeline("publish", store, REPO)
-    assert uploads() == len(hub.blobs)
-    pinned, sent, commits = open_store(URL), uploads(), len(hub.repos[f"datasets/{REPO}"].commits)
-    pipeline("publish", store, REPO)
-    assert (uploads(), len(hub.repos[f"datasets/{REPO}"].commits)) == (sent, commits)
+    # The store, its preview, and again the files of the refused commit. Before its first manifest, a repository of
+    # version 2 cannot say what the two earlier commits hold.
+    assert hub.uploads() <= 15 + 1 + {1: 4, 2: 12}[version]
+    pinned, sent, commits = open_store(URL), hub.uploads(), len(hub.repos[f"datasets/{REPO}"].commits)
+    assert "0 of 15 files were new" in pipeline("publish", store, REPO)
+    assert hub.uploads() <= sent + 1  # The preview.
+    assert len(hub.repos[f"datasets/{REPO}"].commits) == commits
 
     build(source, store, *FLAGS, "--episodes", 4)
     assert "6 of 21 files were new" in pipeline("publish", store, REPO)
@@ -207,7 +255,7 @@ def test_a_refused_file_is_reported_with_its_status(hub, tmp_path):
 def test_a_corrected_store_is_published_again_without_its_tars(hub, store):
     pipeline("publish", store, REPO)
     pipeline("build-teachers", store, "--out", store, "--instruction", "unseen_task", "--fps", 20)
-    hub.requests.clear()
+    sent = hub.uploads()
     pipeline("publish", store, REPO)
     assert open_store(URL).manifest == open_store(store).manifest
-    assert not [path for method, path in hub.requests if method == "PUT"]
+    assert hub.uploads() <= sent + 1  # The preview.

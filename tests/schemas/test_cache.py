@@ -1,4 +1,5 @@
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -70,3 +71,19 @@ def test_a_killed_download_continues_and_does_not_hold_the_room(store, tmp_path,
 def test_a_cache_too_small_for_one_tar_says_so(store, tmp_path):
     with pytest.raises(EvoSceneError, match="Enlarge it"):
         cached(store, tmp_path, 0).features("pi3", "fake/episode0", 0)
+
+
+def test_a_copy_that_vanishes_is_fetched_again_and_the_store_is_not_blamed(store, tmp_path, monkeypatch):
+    download, fates = Folder.download, iter([True, False, True, True, True])
+
+    def cleared(folder, path, into):
+        copy = download(folder, path, into)
+        if next(fates):
+            shutil.rmtree(into)
+        return copy
+
+    monkeypatch.setattr(Folder, "download", cleared)
+    reader = cached(store, tmp_path, 2)
+    assert torch.equal(reader.features("pi3", "fake/episode0", 0), store.features("pi3", "fake/episode0", 0))
+    with pytest.raises(EvoSceneError, match="keeps vanishing from the cache"):
+        reader.features("pi3", "fake/episode1", 0)

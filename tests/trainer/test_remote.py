@@ -3,14 +3,19 @@
 import itertools
 import os
 import shutil
+import threading
+import time
+from pathlib import Path
 
 import pytest
 
-from evoscene_schemas import EvoSceneError, open_store
+from evoscene_schemas import EvoSceneError, open_store, retry
 from evoscene_schemas.folder import Folder
+from evoscene_trainer.data import remote
 from evoscene_trainer.run import RunFolder
 from tests.support import sources
 from tests.support.commands import build, pipeline
+from tests.support.hub import fake_hub
 from tests.support.s3 import fake_s3
 from tests.trainer.helpers import losses, metrics, run
 from tests.trainer.processes import launch
@@ -37,10 +42,13 @@ def from_disk(built, tmp_path_factory):
 def quarter(built, tmp_path, monkeypatch):
     """A cache of a quarter of the store, whose size is checked each time a tar arrives."""
     limit, sizes, rename = sum(tar.stat().st_size for tar in built.rglob("*.tar")) / 4 + 100, [], os.rename
+    tars = tmp_path / "cache" / "tars"
 
     def watched(*paths):
         rename(*paths)
-        sizes.append(sum(tar.stat().st_size for tar in (tmp_path / "cache").glob("tars/*")))
+        # The Hub's client renames too, outside the cache's lock, when a tar may be evicted at any moment.
+        if Path(paths[1]).parent == tars:
+            sizes.append(sum(tar.stat().st_size for tar in tars.iterdir()))
 
     monkeypatch.setattr(os, "rename", watched)
     yield COMMON | {"cache.folder": str(tmp_path / "cache"), "cache.gigabytes": limit / 1e9}
@@ -49,8 +57,9 @@ def quarter(built, tmp_path, monkeypatch):
 
 def test_from_the_hub_through_faults_with_a_resume_and_a_later_upload(hub, built, from_disk, quarter, tmp_path, capsys):
     pipeline("publish", built, "lab/store")
-    faults = itertools.cycle([None, 429, None, None, "drop", None, "cut", None, None, 502, None])
-    hub.fault = lambda *_: next(faults)
+    # Each request fails the first time. A fixed rhythm could meet every try of a download, which makes several.
+    faults, seen = itertools.cycle([429, "drop", "cut", 502]), len(hub.requests)
+    hub.fault = lambda *request: next(faults) if hub.requests[seen:].count(request) == 1 else None
     run([URL], tmp_path / "run", 10, quarter)
     assert "data.window=2" in (printed := capsys.readouterr().out) and "a full shuffle would give" in printed
     assert len({path for path in hub.downloads() if path.startswith("frames")}) < SHARDS
@@ -59,6 +68,45 @@ def test_from_the_hub_through_faults_with_a_resume_and_a_later_upload(hub, built
     assert RunFolder(tmp_path / "run").read().stores[0].location == f"{URL}@{repo.head}"
     repo.commit({"manifest.json": b"something else"})
     assert losses(run([URL], tmp_path / "run", STEPS, quarter)) == from_disk
+
+
+def test_fetching_ahead_ends_with_the_run_even_in_an_outage(built, tmp_path, monkeypatch):
+    fetchers = set()
+
+    def unanswered():
+        fetchers.add(threading.current_thread())
+        raise ConnectionResetError
+
+    monkeypatch.setattr(retry, "FIRST_PAUSE", 60)
+    monkeypatch.setattr(remote, "_fetch", lambda _: retry.retrying("a tar", unanswered))
+    run([built], tmp_path / "run", 1, {"cache.local_stores": True, "cache.folder": str(tmp_path / "cache")})
+    for thread in fetchers:
+        thread.join(30)
+    assert fetchers and not any(thread.is_alive() for thread in fetchers)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("statuses", [(503,), (503, 429)], ids=str)
+def test_publishing_and_training_each_outlast_a_minute_of_refusals(statuses, built, from_disk, quarter, tmp_path):
+    """With real pauses. The whole Hub fails, from the middle of a transfer by Xet."""
+
+    def outage(route, after):
+        transfers, faults = itertools.count(), itertools.cycle(statuses)
+
+        def fault(_, path):
+            if route in path and next(transfers) == after:
+                ends.append(time.monotonic() + 60)
+            return next(faults) if ends and time.monotonic() < ends[-1] else None
+
+        return fault
+
+    ends = []
+    with fake_hub(tmp_path) as hub:
+        hub.fault = outage("/xet/v1/xorbs/", 1)
+        pipeline("publish", built, "lab/store")
+        hub.fault = outage("/xet/chunks/", 14)
+        assert losses(run([URL], tmp_path / "run", STEPS, quarter)) == from_disk
+    assert len(ends) == 2 and not hub.blobs
 
 
 def test_from_s3(built, from_disk, quarter, tmp_path):

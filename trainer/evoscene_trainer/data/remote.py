@@ -5,11 +5,13 @@ from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
+from threading import Event
 
 import numpy as np
 
 from evoscene_schemas.hub import HubPath
 from evoscene_schemas.manifest import FRAMES, Tar
+from evoscene_schemas.retry import cancel_tries_on
 from evoscene_trainer.config import Config
 from evoscene_trainer.data.corpus import Corpus, Source
 from evoscene_trainer.data.lanes import Deal, Lanes
@@ -47,7 +49,8 @@ def fetch_ahead(
     queue: deque[list[Need]] = deque()
     wanted: Counter[Need] = Counter()  # In the order of first use.
     started: dict[Need, Future[None]] = {}
-    pool, following = ThreadPoolExecutor(DOWNLOADS_AT_ONCE), next(upcoming, None)
+    ended, following = Event(), next(upcoming, None)
+    pool = ThreadPoolExecutor(DOWNLOADS_AT_ONCE, initializer=cancel_tries_on, initargs=(ended,))
     try:
         for step in steps:
             for _ in range(min(LOOKS_PER_STEP, STEPS_AHEAD - len(queue))):
@@ -65,6 +68,7 @@ def fetch_ahead(
             wanted -= Counter(queue.popleft())
             started = {need: future for need, future in started.items() if need in wanted}
     finally:
+        ended.set()
         pool.shutdown(wait=False, cancel_futures=True)
 
 
