@@ -35,7 +35,7 @@ def build(request: Request) -> Manifest:
     workspace.check_destination(folder)
     source_store, sources = split_sources(request.sources)
     request = replace(request, sources=sources)
-    with workspace.writing(folder), Runner(request.use_ray, request.ray_address) as runner:
+    with workspace.writing(folder), Runner(request.use_ray, request.ray_address, request.gpus) as runner:
         if source_store:
             adopt(source_store, folder)
         base = workspace.load_plan(folder)
@@ -56,7 +56,7 @@ def build(request: Request) -> Manifest:
             if draft.added:
                 say("\n".join([*dimension_lines(plan.robot), *lost_columns(draft.base, plan)]))
             _check_room(folder, job, found)
-            if job.todo() and (gpus or on_cluster):
+            if job.todo() and (gpus or on_cluster) and request.gpus != 0:
                 say(gpu_needs(plan))
             workspace.save_plan(folder, plan)
             bad_episodes = runner.run(job)

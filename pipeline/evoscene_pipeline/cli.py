@@ -97,6 +97,9 @@ def build_teachers(
     ray_address: Annotated[
         str | None, typer.Option(metavar="ADDRESS", envvar="RAY_ADDRESS", help="An existing Ray cluster.")
     ] = None,
+    gpus: Annotated[
+        int | None, _option("N", "Use N GPUs, and wait for a cluster to add them; 0 for CPUs. Default: all there are.")
+    ] = None,
     no_ray: Annotated[bool, _flag("--no-ray", "Work in this one process, on one device.")] = False,
     no_compile: NoCompileOption = False,
 ) -> None:
@@ -111,6 +114,10 @@ def build_teachers(
 
         if not 0 < shard_size <= 4000:
             raise EvoSceneError("--shard-size must be above 0 and at most 4000 MB.")
+        if gpus is not None and gpus < 0:
+            raise EvoSceneError("--gpus must be 0 or more.")
+        if gpus is not None and no_ray:
+            raise EvoSceneError("--gpus needs Ray. Leave out --no-ray, or choose its device with CUDA_VISIBLE_DEVICES.")
         request = Request(
             sources=tuple(sources),
             out=out,
@@ -139,6 +146,7 @@ def build_teachers(
             compile=not no_compile,
             use_ray=not no_ray,
             ray_address=None if ray_address == "local" else ray_address,
+            gpus=gpus,
         )
         if dry_run:
             from evoscene_pipeline.dry_run import dry_run as preview

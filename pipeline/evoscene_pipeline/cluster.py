@@ -3,12 +3,13 @@
 import logging
 import os
 import secrets
+import signal
 import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 from unittest.mock import patch
 
 from evoscene_pipeline.parallel import cpu_count
@@ -47,6 +48,7 @@ def connected(address: str | None) -> Iterator[None]:
     from evoscene_schemas.devices import gpu_count
 
     with ExitStack() as stack:
+        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, _terminate))
         if address:
             _check_reachable(address)
             stack.enter_context(patch.dict(os.environ, _ALWAYS))
@@ -63,15 +65,24 @@ def connected(address: str | None) -> Iterator[None]:
             }
         import ray
 
+        # Ray prints pages there when a worker dies. The build says what matters itself, on stderr.
+        stack.enter_context(redirect_stdout(stack.enter_context(Path(os.devnull).open("w"))))
+        stack.callback(ray.shutdown)  # Also if its start is interrupted.
         try:
             with _silenced():
                 ray.init(logging_level=logging.CRITICAL, log_to_driver=False, **options)
         except ConnectionError as error:
             raise _unreachable(address, error) from None
-        # Ray prints pages there when a worker dies. The build says what matters itself, on stderr.
-        stack.enter_context(redirect_stdout(stack.enter_context(Path(os.devnull).open("w"))))
-        stack.callback(ray.shutdown)
+        except SystemExit:  # From the handler that Ray has while it starts.
+            _terminate()
+        signal.signal(signal.SIGTERM, _terminate)  # Ray has put in its own, which prints a native stack.
         yield
+
+
+def _terminate(*_: object) -> NoReturn:
+    """Unwinds, so that Ray is stopped and the store's lock is released."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A second one must not cut that short.
+    raise SystemExit(128 + signal.SIGTERM)
 
 
 def _check_reachable(address: str) -> None:

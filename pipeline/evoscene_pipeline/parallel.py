@@ -21,11 +21,23 @@ def map_in_processes[T, R](function: Callable[[T], R], items: Sequence[T], worth
     if workers < 2:
         yield from map(function, items)
         return
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"))
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), initializer=_end_with_parent)
     try:
         yield from pool.map(function, items, chunksize=max(1, min(128, len(items) // (4 * workers))))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _end_with_parent() -> None:
+    """The workers of a killed process would otherwise wait for work for ever."""
+    parent = multiprocessing.parent_process()
+    assert parent
+
+    def watch() -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def map_ahead[T, R](

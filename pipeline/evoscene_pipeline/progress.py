@@ -58,6 +58,11 @@ class Progress:
         self.patience *= 2
         return idle
 
+    def restart_clock(self) -> None:
+        """After a wait that says nothing about the build's pace."""
+        self.moved_at, self.patience = time.monotonic(), PATIENCE_SECONDS
+        self.bar.reset()
+
     def say(self, message: str) -> None:
         self.bar.write(message, sys.stderr)
 

@@ -5,6 +5,7 @@ import os
 import pickle
 import platform
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -104,11 +105,12 @@ class TeacherWorker(_Worker):
     pass
 
 
-def run(job: Job, progress: Progress, environment: dict[str, str]) -> Iterator[Outcome]:
+def run(job: Job, progress: Progress, environment: dict[str, str], asked_gpus: int | None) -> Iterator[Outcome]:
     """Yields each shard as it leaves the last stage. Ray must be connected."""
     _quieten()
-    shards, resources = job.todo(), ray.cluster_resources()
-    cpus, gpus = int(resources.get("CPU", 0)), int(resources.get("GPU", 0))
+    shards = job.todo()
+    gpus = _gpus(job, progress, asked_gpus)
+    cpus = _present("CPU")
     if not cpus:
         raise EvoSceneError("The Ray cluster has no CPUs to work on. Start a worker node, and run the command again.")
     nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
@@ -116,24 +118,29 @@ def run(job: Job, progress: Progress, environment: dict[str, str]) -> Iterator[O
     tally: Any = ray.remote(num_cpus=0)(_Tally).options(scheduling_strategy=_beside_driver()).remote()
     shared = [ray.put(job)]  # In a list, or Ray would copy it into each worker's arguments.
 
+    to_decode = sum(FRAMES not in shard.tars for shard in shards)
+    decoders = min(to_decode, max(1, cpus - CPUS_PER_GPU * gpus))
+    teachers = min(len(shards), gpus or sum(map(bool, nodes)))
+    # By default the first worker that dies while it starts, as on a node that is taken away, ends the build.
+    ray.data.DataContext.get_current().max_consecutive_actor_init_deaths = decoders + MAX_TRIES * teachers
+
     rows = [{"outcome": pickle.dumps(Outcome(shard))} for shard in shards]
     dataset: ray.data.Dataset = ray.data.from_items(rows, override_num_blocks=len(rows))
-    if to_decode := sum(FRAMES not in shard.tars for shard in shards):
-        workers = max(1, min(to_decode, cpus - CPUS_PER_GPU * gpus))
+    if decoders:
         dataset = dataset.map(
             FramesWorker,
             fn_constructor_args=("frames", shared, tally, environment),
-            compute=ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=1),
+            compute=ray.data.ActorPoolStrategy(size=decoders, max_tasks_in_flight_per_actor=1),
             num_cpus=1,
         )
-    workers = min(len(shards), gpus or sum(map(bool, nodes)))
     at_once = SHARDS_PER_GPU if gpus else 1
     threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(1 if gpus else min(filter(None, nodes)))}
+    devices = {"CUDA_VISIBLE_DEVICES": ""} if asked_gpus == 0 else {}
     dataset = dataset.map(
         TeacherWorker,
-        fn_constructor_args=("teacher", shared, tally, environment | threads),
+        fn_constructor_args=("teacher", shared, tally, environment | threads | devices),
         compute=ray.data.ActorPoolStrategy(
-            size=workers,
+            size=teachers,
             max_tasks_in_flight_per_actor=at_once,
             max_concurrent_calls_per_actor=at_once,
             enable_true_multi_threading=True,
@@ -164,6 +171,48 @@ def run(job: Job, progress: Progress, environment: dict[str, str]) -> Iterator[O
         raise EvoSceneError(
             f"Ray failed ({cause}). Check that every node has this EvoScene, and run the command again."
         ) from None
+
+
+def _present(resource: str) -> int:
+    return int(ray.cluster_resources().get(resource, 0))
+
+
+def _gpus(job: Job, progress: Progress, asked: int | None) -> int:
+    """How many to use. They are there when this returns."""
+    present = _present("GPU")
+    if asked is None:
+        if job.on_cluster and not present:
+            raise EvoSceneError(
+                "The Ray cluster shows no GPU. Pass --gpus N to request N from its autoscaler and wait for them, or "
+                "--gpus 0 to run the teachers on CPUs, which is far slower."
+            )
+        return present
+    if asked > present and not job.on_cluster:
+        raise EvoSceneError(
+            f"--gpus {asked} asks for more than the {present} that PyTorch finds here. Lower it, or give a "
+            "cluster with --ray-address."
+        )
+    wanted = min(asked, len(job.todo()))  # More would have no work.
+    if wanted > present:
+        _wait_for_gpus(wanted, progress)
+    return wanted
+
+
+def _wait_for_gpus(count: int, progress: Progress) -> None:
+    # An autoscaler adds nodes for a pending placement group. Unlike `request_resources`, that ends with this process.
+    demand = ray.util.placement_group([{"GPU": 1}] * count)
+    try:
+        progress.say(f"Requested {count} GPUs; the cluster has {_present('GPU')}. Waiting for the rest.")
+        while (present := _present("GPU")) < count:
+            if idle := progress.stalled_for():
+                progress.say(
+                    f"The cluster has {present} of {count} GPUs after {idle:.0f} s. If it cannot grow that far, stop "
+                    "this command and lower --gpus."
+                )
+            time.sleep(1)
+    finally:
+        ray.util.remove_placement_group(demand)
+    progress.restart_clock()
 
 
 def _beside_driver() -> Any:

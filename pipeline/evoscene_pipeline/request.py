@@ -41,6 +41,7 @@ class Request:
     compile: bool = True
     use_ray: bool = True
     ray_address: str | None = None
+    gpus: int | None = None  # None takes those that are there.
 
     def continuing(self, store: Manifest | None) -> Self:
         """With the choices that it leaves out taken from the store."""

@@ -19,9 +19,9 @@ Stage = Callable[[Shard], Outcome]
 class Runner(ExitStack):
     """Starts Ray when there is first work for it, and keeps it until closed."""
 
-    def __init__(self, use_ray: bool, address: str | None) -> None:
+    def __init__(self, use_ray: bool, address: str | None, gpus: int | None) -> None:
         super().__init__()
-        self.use_ray, self.address, self.is_connected = use_ray, address, False
+        self.use_ray, self.address, self.gpus, self.is_connected = use_ray, address, gpus, False
         # A private Ray runs under a temporary home, and teachers and storage look for their settings in the real one.
         self.environment = {"PWD": str(Path.cwd())} | ({} if address else {"HOME": str(Path.home())})
 
@@ -48,7 +48,7 @@ class Runner(ExitStack):
         if self.use_ray:
             from evoscene_pipeline import ray_stages  # Only after `cluster` has set Ray's environment.
 
-            yield from ray_stages.run(job, progress, self.environment)
+            yield from ray_stages.run(job, progress, self.environment, self.gpus)
             return
         decode, teach = (make_stage(name, job, progress.advance) for name in ("frames", "teacher"))
         for shard in job.todo():

@@ -40,15 +40,19 @@ sys.modules.update(dict.fromkeys(["evoscene_teachers", "evoscene_pipeline", "ray
 from evoscene_trainer.cli import app
 app()
 """
-TWO_NODES = """
+CLUSTER = """
 import sys
 from ray.cluster_utils import Cluster
-node = {"num_cpus": 1, "num_gpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
-cluster = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
-second = cluster.add_node(**node)
+node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
+head, *others = map(int, sys.argv[1:])
+cluster = Cluster(initialize_head=True, head_node_args={**node, "num_gpus": head, "include_dashboard": False})
+added = [cluster.add_node(**node, num_gpus=gpus) for gpus in others]
 print("address", cluster.address, flush=True)
-for _ in sys.stdin:
-    cluster.remove_node(second, allow_graceful=False)
+for line in sys.stdin:
+    if line.startswith("lose"):
+        cluster.remove_node(added.pop(), allow_graceful=False)
+    else:
+        added.append(cluster.add_node(**node, num_gpus=1))
 cluster.shutdown()
 """
 
@@ -92,6 +96,12 @@ def wait_for_progress(process, out, column="slow"):
         assert time.monotonic() < deadline
         time.sleep(0.1)
     return process.poll() is None
+
+
+def survivors(process):
+    """Those of its family that are still running after a fair time to end."""
+    _, alive = psutil.wait_procs(process.seen, timeout=30)
+    return [member for member in alive if member.status() != psutil.STATUS_ZOMBIE]
 
 
 def pipeline_command(*arguments):
@@ -163,12 +173,12 @@ def test_a_shard_that_keeps_killing_its_worker_is_named(tmp_path):
 
 
 @contextmanager
-def two_nodes(tmp_path):
-    """Each has a pretend GPU, so that the build schedules its teachers as it would on real ones."""
+def nodes(tmp_path, *gpus):
+    """One for each count of pretend GPUs, so that the build schedules its teachers as it would on real ones."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     with loopback_environment() as home:
         options = {"env": os.environ | {"RAY_TMPDIR": str(home)}, **pipes}
-        with started([sys.executable, "-c", TWO_NODES], tmp_path / "cluster.log", **options) as cluster:
+        with started([sys.executable, "-c", CLUSTER, *map(str, gpus)], tmp_path / "cluster.log", **options) as cluster:
             cluster.address = next(line for line in cluster.stdout if line.startswith("address")).split()[1]
             family(cluster)
             yield cluster
@@ -178,7 +188,7 @@ def two_nodes(tmp_path):
 def test_the_loss_of_a_node_leaves_the_same_store(tmp_path):
     source, out = episodes(tmp_path / "data", 40), tmp_path / "store"
     build(source, tmp_path / "clean", *SLOW)
-    with two_nodes(tmp_path) as cluster:
+    with nodes(tmp_path, 1, 1) as cluster:
         environment = os.environ | {"RAY_ADDRESS": cluster.address}
         with started(pipeline_command(source, out, *SLOW), tmp_path / "log", env=environment) as driver:
             while len(list(out.glob("slow/*/*"))) < 6:
@@ -194,7 +204,7 @@ def test_the_loss_of_a_node_leaves_the_same_store(tmp_path):
 def test_a_cluster_writes_to_s3(tmp_path):
     source = episodes(tmp_path / "data", 4)
     build(source, tmp_path / "clean", *SLOW)
-    with fake_s3(tmp_path) as bucket, two_nodes(tmp_path) as cluster:
+    with fake_s3(tmp_path) as bucket, nodes(tmp_path, 1, 1) as cluster:
         arguments = pipeline_command(source, f"{bucket}/store", *SLOW, "--ray-address", cluster.address)
         subprocess.run(arguments, cwd=REPOSITORY, check=True, timeout=PATIENCE)
         folder = open_store(f"{bucket}/store").folder
