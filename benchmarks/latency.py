@@ -61,7 +61,7 @@ def rows(rig):
 
 def _seeded_network(rig, settings):
     config, ranks = rig.config("paper", settings), Ranks(rig.device)
-    pretrained = Pretrained(config.init.weights)
+    pretrained = Pretrained(config.init.weights, rig.policy_weights())
     record = plan_run(Corpus(rig.training_stores(), config), config, pretrained, TOKENIZER)
     model = build(record, ranks)
     initialise(model, pretrained, config.seed, ranks)

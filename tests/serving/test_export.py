@@ -31,7 +31,7 @@ def two_chunks(policy):
 
 def as_trained(run):
     """With nothing merged or joined."""
-    model, record, tokenizer, _ = load_trained(RunFolder(run))
+    model, record, tokenizer, _ = load_trained(run)
     return Policy(Engine(model.policy), record.policy, tokenizer)
 
 

@@ -27,7 +27,7 @@ def tiny(settings=None):
 
 
 def run(stores, out, steps, settings=None):
-    train([str(store) for store in stores], out, tiny({"steps": steps, **(settings or {})}))
+    train([str(store) for store in stores], out, tiny({"steps": steps, **(settings or {})}), typed=settings or ())
     return metrics(out)
 
 

@@ -22,8 +22,8 @@ def command_line(stores, out, steps, settings):
     return [*map(str, stores), "--out", str(out), "--preset", "tiny", "--steps", str(steps), *changes]
 
 
-def launch(stores, out, steps, settings, ranks=1, expect=0, **last_rank):
-    """`last_rank` is further environment for the last rank. Returns what each rank saw, unless it was killed."""
+def launch(stores, out, steps, settings, ranks=1, expect=0, first_rank=None, **last_rank):
+    """`last_rank` and `first_rank` are further environment. Returns what each rank saw, unless it was killed."""
     command = [sys.executable, "-m", "tests.trainer.worker", *command_line(stores, out, steps, settings)]
     shared = os.environ | LOOPBACK | {"WORLD_SIZE": str(ranks), "MASTER_PORT": free_port()}
     logs = [Path(f"{out}.rank{rank}.log") for rank in range(ranks)]
@@ -31,6 +31,7 @@ def launch(stores, out, steps, settings, ranks=1, expect=0, **last_rank):
     try:
         for rank, log in enumerate(logs):
             environment = shared | {"RANK": str(rank)} | (last_rank if rank == ranks - 1 else {})
+            environment |= first_rank if first_rank and rank == 0 else {}
             with log.open("w") as file:
                 root = Path(__file__).parents[2]
                 processes.append(subprocess.Popen(command, env=environment, stdout=file, stderr=file, cwd=root))

@@ -16,7 +16,6 @@ from evoscene_trainer.assembly import load_trained, named_weights
 from evoscene_trainer.policy.architecture import Backbone
 from evoscene_trainer.policy.prompt import byte_tokenizer, encode_prompts, parse_tokenizer
 from evoscene_trainer.pretrained import backbone_of, match
-from evoscene_trainer.run import RunFolder
 from tests.support.seeded import seeded_state_dict
 from tests.support.stores import card, random_episode, write_store
 from tests.trainer.full_size import full_size
@@ -160,7 +159,7 @@ def test_lora_trains_adapters_and_expert_and_resumes_without_the_base_weights(st
     assert len(adapters) == 3 * 7 + 4 * 5
     assert all(adapter.any() for adapter in adapters)
     assert not torch.equal(saved["policy.expert.state_proj.weight"], base["model.state_proj.weight"])
-    restored = load_trained(RunFolder(tmp_path / "run")).model.policy.layers[1].mlp.up_proj.lora_B["default"].weight
+    restored = load_trained(tmp_path / "run").model.policy.layers[1].mlp.up_proj.lora_B["default"].weight
     assert torch.equal(restored, saved["policy.layers.1.mlp.up_proj.lora_B.default.weight"])
 
 

@@ -2,15 +2,43 @@
 
 It cannot import what a slim install lacks. It leaves RUN.rank<N>.json with the rows that it read and its count of
 FSDP's collectives. With KILL_AT=<step|write|commit>:N it sends itself signal 9 at the Nth such moment.
+With ACCIDENT=<a key of ACCIDENTS>, that happens instead.
 """
 
 import json
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
 
 ABSENT = ("evoscene_teachers", "evoscene_pipeline", "ray", "av", "h5py", "zarr", "webdataset", "torchvision")
+
+
+def fill_disk(run, store):
+    from evoscene_trainer import checkpoint
+
+    def full(*_):
+        raise OSError(28, os.strerror(28))
+
+    checkpoint.save_file = full
+
+
+def block_logs(run, store):
+    shutil.rmtree(run / "tensorboard", ignore_errors=True)
+    (run / "pictures").touch()
+    (run / "metrics.jsonl").unlink()
+    (run / "metrics.jsonl.partial").mkdir()
+    from evoscene_trainer.log import Log
+
+    before(Log, "close", lambda _: (run / "metrics.jsonl.partial").rmdir())
+
+
+ACCIDENTS = {
+    "full disk": fill_disk,
+    "blocked logs": block_logs,
+    "store away": lambda run, store: store.rename(store.with_name("away")),
+}
 
 
 def before(owner, name, action):
@@ -21,9 +49,11 @@ def before(owner, name, action):
 def main():
     sys.modules.update(dict.fromkeys(ABSENT))
     from evoscene_schemas.store import Store
-    from evoscene_trainer import checkpoint, cli, learner
+    from evoscene_trainer import checkpoint, cli, learner, monitor
 
-    seen = {"rows": [], "gathers": [], "reductions": [], "moments": []}
+    seen = {"rows": [], "gathers": [], "reductions": [], "moments": [], "finished": []}
+    before(monitor.Monitor, "add", lambda _, report: seen["finished"].append(report.step.number))
+    out = Path(sys.argv[sys.argv.index("--out") + 1])
     before(Store, "read_images", lambda store, row, _: seen["rows"].append([str(store.folder), int(row)]))
     if os.environ["WORLD_SIZE"] != "1":
         from torch.distributed.fsdp._fully_shard import _fsdp_param_group
@@ -41,7 +71,9 @@ def main():
 
     def count(*arguments):
         seen["moments"].append(1)
-        if len(seen["moments"]) == int(nth):
+        if len(seen["moments"]) == int(nth) and "ACCIDENT" in os.environ:
+            ACCIDENTS[os.environ["ACCIDENT"]](out, Path(sys.argv[1]))
+        elif len(seen["moments"]) == int(nth):
             if moment == "write":
                 os.truncate(arguments[0], 1000)
             os.kill(os.getpid(), int(os.environ.get("SIGNAL", signal.SIGKILL)))
@@ -55,7 +87,7 @@ def main():
     try:
         cli.app()
     finally:
-        Path(f"{sys.argv[sys.argv.index('--out') + 1]}.rank{os.environ['RANK']}.json").write_text(json.dumps(seen))
+        Path(f"{out}.rank{os.environ['RANK']}.json").write_text(json.dumps(seen))
 
 
 if __name__ == "__main__":

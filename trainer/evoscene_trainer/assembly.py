@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -11,15 +12,17 @@ import xxhash
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from evoscene_trainer.checkpoint import Rows, open_checkpoint, read_rows
+from evoscene_trainer.checkpoint import Rows, read_rows
 from evoscene_trainer.config import Recompute
+from evoscene_trainer.history import chosen_checkpoint
 from evoscene_trainer.lora import add_adapters, speed_up_adapters
 from evoscene_trainer.objective.objective import Objective, recomputed
+from evoscene_trainer.origin import Origin
 from evoscene_trainer.policy.compiling import compiled, wrap_blocks
 from evoscene_trainer.policy.layers import KeysValues, Pattern
-from evoscene_trainer.pretrained import Match, Pretrained, match
+from evoscene_trainer.pretrained import Match
 from evoscene_trainer.ranks import Ranks
-from evoscene_trainer.run import RunFolder, RunRecord
+from evoscene_trainer.run import RunRecord
 
 # Each starts as zeros so that what it adds to a pretrained path is at first nothing.
 ZERO_AT_FIRST = (".bias", ".gamma.weight", ".beta.weight", ".lora_B.default.weight", ".view_offset")
@@ -104,15 +107,13 @@ def local_rows(weights: dict[str, nn.Parameter], ranks: Ranks) -> dict[str, Rows
     return found
 
 
-def initialise(
-    model: Objective, pretrained: Pretrained | None, seed: int, ranks: Ranks, token_scale: float = 1
-) -> Match:
+def initialise(model: Objective, origin: Origin | None, seed: int, ranks: Ranks, token_scale: float = 1) -> Match:
     weights = named_weights(model)
     shapes = {name: weight.shape for name, weight in weights.items()}
-    found = match(pretrained.shapes, shapes, pretrained.where) if pretrained else Match({}, [], list(weights))
+    found = origin.match(shapes) if origin else Match({}, [], list(weights))
     for name, (values, first, _) in local_rows(weights, ranks).items():
-        if pretrained and name in found.loaded:
-            pretrained.read(found.loaded[name], values, first)
+        if origin and name in found.loaded:
+            origin.read(found.loaded[name], values, first)
         else:
             scale = 1 if name.endswith("weight") else token_scale
             values.copy_(scale * _fresh(name, shapes[name], seed)[first : first + len(values)])
@@ -126,14 +127,13 @@ class Trained(NamedTuple):
     step: int
 
 
-def load_trained(folder: RunFolder) -> Trained:
-    """A run's newest checkpoint, in fp32 on the CPU."""
-    ranks, record = Ranks(torch.device("cpu")), folder.read()
-    manifest = open_checkpoint(folder, ranks)
-    assert record is not None  # A folder with a checkpoint is a run, or `read` has refused it.
-    runtime = record.config.runtime.replace(precision="fp32")
-    model = build(record.replace(config=record.config.replace(runtime=runtime)), ranks)
-    read_rows(folder, manifest, local_rows(named_weights(model), ranks))
+def load_trained(path: Path, step: str | None = None) -> Trained:
+    """A checkpoint, by default a run's newest, in fp32 on the CPU."""
+    ranks = Ranks(torch.device("cpu"))
+    with chosen_checkpoint(path, step, ranks) as (folder, record, manifest):
+        runtime = record.config.runtime.replace(precision="fp32")
+        model = build(record.replace(config=record.config.replace(runtime=runtime)), ranks)
+        read_rows(folder, manifest, local_rows(named_weights(model), ranks))
     return Trained(model.requires_grad_(False), record, folder.read_tokenizer(record), manifest.step)
 
 

@@ -4,14 +4,16 @@ FSDP cuts tensors by rows and ranks own runs of lanes, so any number of ranks ca
 rows that it needs. torch.distributed.checkpoint is not used because its metadata is a pickle and it has no checksums.
 """
 
+import fcntl
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -21,6 +23,7 @@ from evoscene_trainer.data.lanes import Position
 from evoscene_trainer.ranks import Ranks
 from evoscene_trainer.run import RunFolder, RunRecord
 from evoscene_trainer.sealed import PARTIAL, file_checksum, flush, read_sealed, write_sealed
+from evoscene_trainer.tensors import Tensors
 
 MANIFEST = "checkpoint.json"
 
@@ -29,6 +32,7 @@ class Manifest(Record):
     step: int
     position: Position
     files: dict[Name, str]  # Each rank's checksum, in order.
+    run: str | None = None  # The run's identity.
 
 
 class Rows(NamedTuple):
@@ -39,18 +43,20 @@ class Rows(NamedTuple):
     saved: slice = slice(None)  # Of `values`. The ranks share the writing of a tensor that they all hold whole.
 
 
-def open_checkpoint(folder: RunFolder, ranks: Ranks) -> Manifest:
-    """The newest, after checking every byte. The ranks share the work."""
+def open_checkpoint(folder: RunFolder, record: RunRecord, ranks: Ranks, step: int | None = None) -> Manifest:
+    """By default the newest, after checking every byte. The ranks share the work."""
     steps = folder.saved_steps()
     if not steps:
         raise EvoSceneError(f"{folder.checkpoints} holds no checkpoint. Restore it, or start anew with another --out.")
-    path = folder.checkpoint(steps[-1])
-    way_out = f"move {path} away to go on from step {steps[-2]}" if len(steps) > 1 else "start anew with another --out"
-    remedy = f"Restore it from a copy, or {way_out}."
+    path, earlier = folder.checkpoint(step or steps[-1]), steps[-2:-1]
+    way_out = f"move {path} away to go on from step {earlier[0]}" if earlier else "start anew with another --out"
+    remedy = f"Restore it from a copy, or {'take another step' if step else way_out}."
     with ranks.together():
         manifest = read_sealed(path / MANIFEST, Manifest, remedy)
-        if manifest.step != steps[-1]:
+        if manifest.step != (step or steps[-1]):
             raise EvoSceneError(f"{path} holds step {manifest.step}. {remedy}")
+        if manifest.run != record.identity:
+            raise EvoSceneError(f"{path} belongs to another run than {folder.path}. Move it back to its own.")
         for name in list(manifest.files)[ranks.rank :: ranks.count]:
             file = _file(path, name)
             if not file.exists() or file_checksum(file) != manifest.files[name]:
@@ -58,24 +64,45 @@ def open_checkpoint(folder: RunFolder, ranks: Ranks) -> Manifest:
     return manifest
 
 
+def saved_tensors(folder: RunFolder, manifest: Manifest) -> Tensors:
+    return Tensors(_file(folder.checkpoint(manifest.step), name) for name in manifest.files)
+
+
 def read_rows(folder: RunFolder, manifest: Manifest, state: Mapping[str, Rows]) -> None:
     """Fills `state`, which may be any part of what was saved."""
-    passed = dict.fromkeys(state, 0)
-    for name in manifest.files:
-        with safe_open(_file(folder.checkpoint(manifest.step), name), "pt") as file:
-            for key, (values, first, _) in state.items():
-                saved = file.get_slice(key)
-                begin, passed[key] = passed[key], passed[key] + saved.get_shape()[0]
-                start, stop = max(first, begin), min(first + len(values), passed[key])
-                if start < stop and values.numel():
-                    values[start - first : stop - first].copy_(saved[start - begin : stop - begin])
+    saved = saved_tensors(folder, manifest)
+    for key, (values, first, _) in state.items():
+        saved.read(key, values, first)
+
+
+@contextmanager
+def held(checkpoint: Path) -> Iterator[None]:
+    """Keeps a run that is still training from pruning it. Raises FileNotFoundError if that has just happened."""
+    with (checkpoint / MANIFEST).open("rb") as file:
+        with suppress(OSError):  # A copy may lie on a file system with no locks.
+            fcntl.flock(file, fcntl.LOCK_SH)
+        checkpoint.stat()
+        yield
+
+
+def _prune(checkpoint: Path) -> None:
+    """Leaves one that is held to the next save."""
+    with (checkpoint / MANIFEST).open("ab") as file:  # On NFS, only a writer can have a lock to itself.
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return
+        except OSError:  # No locks here, and so no holder.
+            pass
+        checkpoint.rename(checkpoint.with_suffix(PARTIAL))  # So that no half-deleted folder looks like a checkpoint.
 
 
 class Saver:
     """Copies the state to the host, then writes it while training goes on. One save is in flight at a time."""
 
-    def __init__(self, folder: RunFolder, record: RunRecord, ranks: Ranks) -> None:
-        self._folder, self._record, self._ranks = folder, record, ranks
+    def __init__(self, folder: RunFolder, record: RunRecord, ranks: Ranks, best: Callable[[], int | None]) -> None:
+        """`best` names a step that is never pruned."""
+        self._folder, self._record, self._ranks, self._best = folder, record, ranks, best
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
@@ -85,25 +112,26 @@ class Saver:
             key: rows.values[rows.saved].to("cpu", copy=True, memory_format=torch.contiguous_format)
             for key, rows in state.items()
         }
-        self._writing = self._thread.submit(self._write, step, position, copies)
+        self._writing = self._thread.submit(self._write, step, position, copies, self._best())
 
     def wait(self) -> None:
         writing, self._writing = self._writing, None
         if writing:
             writing.result()
 
-    def check(self) -> None:
-        """Raises now if the save in flight has failed, and not a whole interval later."""
-        if self._writing and self._writing.done():
-            self.wait()
+    @property
+    def has_failed(self) -> bool:
+        """So that `wait` can raise now, and not a whole interval later."""
+        return bool(self._writing and self._writing.done() and self._writing.exception())
 
-    def _write(self, step: int, position: Position, tensors: dict[str, Tensor]) -> None:
+    def _write(self, step: int, position: Position, tensors: dict[str, Tensor], best: int | None) -> None:
         ranks, final = self._ranks, self._folder.checkpoint(step)
         partial, name = final.with_suffix(PARTIAL), f"rank-{ranks.rank:04d}"
         with ranks.together():
             try:
                 partial.mkdir(parents=True, exist_ok=True)
                 save_file(tensors, _file(partial, name))
+                _file(partial, name).chmod(partial.stat().st_mode & 0o666)  # safetensors lets only its owner read it.
                 flush(_file(partial, name))
             except (SafetensorError, OSError) as error:
                 raise EvoSceneError(
@@ -115,9 +143,10 @@ class Saver:
         files = dict(ranks.exchange((name, checksum)))
         with ranks.together():
             if ranks.leads:
-                self._commit(Manifest(step=step, position=position, files=files), partial, final)
+                manifest = Manifest(step=step, position=position, files=files, run=self._record.identity)
+                self._commit(manifest, partial, final, best)
 
-    def _commit(self, manifest: Manifest, partial: Path, final: Path) -> None:
+    def _commit(self, manifest: Manifest, partial: Path, final: Path, best: int | None) -> None:
         folder = self._folder
         if not all(_file(partial, name).exists() for name in manifest.files):
             raise EvoSceneError(f"{folder.path} is not one folder on all nodes. Put --out on a shared file system.")
@@ -126,8 +155,9 @@ class Saver:
         partial.rename(final)
         flush(folder.checkpoints)
         folder.write(self._record.replace(saved=True))
-        for old in map(folder.checkpoint, folder.saved_steps()[: -self._record.config.checkpoint.keep]):
-            old.rename(old.with_suffix(PARTIAL))  # So that no half-deleted folder looks like a checkpoint.
+        for old in folder.saved_steps()[: -self._record.config.checkpoint.keep]:
+            if old != best:
+                _prune(folder.checkpoint(old))
         sweep(folder)
 
 

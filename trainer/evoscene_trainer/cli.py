@@ -21,8 +21,10 @@ def main(
         str | None,
         typer.Option(metavar="NAME", help=f"{', '.join(PRESETS)}. Default: paper, or the settings that RUN has."),
     ] = None,
-    config: Annotated[Path | None, typer.Option(metavar="FILE", help="YAML or JSON that changes the preset.")] = None,
-    steps: Annotated[int | None, typer.Option(metavar="N", help="The step to stop at.")] = None,
+    config: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="YAML or JSON that changes the preset. Later files win.")
+    ] = None,
+    steps: Annotated[str | None, typer.Option(metavar="N", help="The step to stop at.")] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Decides new weights, order and noise.")] = None,
     assignments: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting; see docs/training.md.")
@@ -35,13 +37,16 @@ def main(
     from evoscene_trainer.run import RunFolder
 
     with plain_errors():
-        changes = overrides.read_file(config) if config else {}
-        changes |= overrides.parse_assignments(assignments or [])
-        changes |= {key: value for key, value in {"steps": steps, "seed": seed}.items() if value is not None}
-        saved = RunFolder(out).read()
+        flags = {key: value for key, value in {"steps": steps, "seed": seed}.items() if value is not None}
+        files = map(overrides.read_file, config or [])
+        changes = overrides.merged([*files, overrides.parse_assignments(assignments or []), flags])
+        folder = RunFolder(out)
+        saved, reached = folder.read(), max(folder.saved_steps(), default=0)
         base = saved.config if saved and not preset else overrides.preset(preset or "paper")
+        if saved and reached:
+            base = overrides.override(base, overrides.kept_from_run(saved.config, base, reached))
         settings = overrides.override(base, changes)
 
         from evoscene_trainer.train import train  # Only now, so that a mistyped setting does not wait for torch.
 
-        train(stores, out, settings)
+        train(stores, out, settings, typed=changes.keys())

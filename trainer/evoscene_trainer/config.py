@@ -1,5 +1,8 @@
 """Every setting of a run. The defaults are the paper's recipe; docs/training.md describes each one."""
 
+import re
+from collections.abc import Collection
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -18,13 +21,28 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 Commas = BeforeValidator(lambda value: [part.strip() for part in value.split(",")] if isinstance(value, str) else value)
 
 
+def _as_number(value: object) -> object:
+    """Lets a whole number be written 2e4."""
+    return Decimal(value) if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d", value) else value
+
+
+Steps = Annotated[PositiveInt, BeforeValidator(_as_number)]
+# These change how long, how fast or how closely watched a run is, and not what it learns from.
+FREE_TO_CHANGE = ("steps", "epochs", "batch.micro_lanes", "runtime", "cache", "checkpoint", "validation", "log")
+
+
+def is_among(key: str, keys_or_sections: Collection[str]) -> bool:
+    return key in keys_or_sections or key.partition(".")[0] in keys_or_sections
+
+
 class Section(Record):
     model_config = ConfigDict(allow_inf_nan=False)
 
 
 class Init(Section):
     weights: str | None = "robbyant/lingbot-vla-4b"  # A Hub id or a path. With None, `backbone` starts from nothing.
-    tokenizer: str | None = None  # None is Qwen's with weights, and one token per byte without.
+    tokenizer: str | None = None  # None is the weights' own, or else Qwen's. With no weights, one token per byte.
+    statistics: str = "source"  # Those that came with the weights; or "new", or the path of a LingBot-VLA file.
     embedding_scale: PositiveFloat = 1.0  # The deviation of new slots, queries and other learned tokens.
     # What a checkpoint's shapes cannot tell. These hold for every released Qwen2.5-VL and LingBot-VLA.
     head_size: PositiveInt = Backbone().head_size
@@ -64,7 +82,7 @@ class Data(Section):
     teacher_depth: str | None = None
     relative_actions: bool = False
     normalisation: Normalisation = "bounds_99"
-    layout: Layout = "grouped"
+    layout: Layout = "arms"
     weights: Annotated[tuple[PositiveFloat, ...], Commas] | None = None  # Each store's share; None goes by size.
     window: PositiveInt | None = None  # Shards in play. None is all of them, or as many as suit the cache.
     held_out: Fraction = 0.01
@@ -97,7 +115,7 @@ class Loss(Section):
 
 class Optimizer(Section):
     learning_rate: PositiveFloat = 1e-4
-    warmup: NonNegativeInt = 0
+    warmup: Annotated[NonNegativeInt, BeforeValidator(_as_number)] = 0
     schedule: Literal["constant", "cosine"] = "constant"
     betas: Annotated[tuple[Fraction, Fraction], Commas] = (0.9, 0.95)
     weight_decay: NonNegativeFloat = 0.0
@@ -126,22 +144,24 @@ class Caching(Section):
 
 
 class Checkpoint(Section):
-    every: PositiveInt = 500
+    every: Steps = 500
     keep: PositiveInt = 3
 
 
 class Validation(Section):
-    every: PositiveInt = 1000
+    every: Steps = 1000
     batches: PositiveInt = 8
 
 
 class Log(Section):
-    every: PositiveInt = 10
+    every: Steps = 10
+    tracker: Literal["wandb", "trackio"] | None = None
+    project: str = "evoscene"  # In that tracker.
 
 
 class Config(Section):
     seed: NonNegativeInt = 0
-    steps: PositiveInt | None = 20_000  # With None, `epochs` decides.
+    steps: Steps | None = 20_000  # With None, `epochs` decides.
     epochs: PositiveFloat = 5.0
     init: Init = Init()
     backbone: Backbone = Backbone()

@@ -45,7 +45,7 @@ class Learner:
         speed_up(self.model, self.recompute, record.config.runtime.compile)
         self._weights = named_weights(self.model)
         self.optimizer = AdamW(self._weights, record.config.optimizer, ranks, done)
-        self._priors = self._no_priors()
+        self._priors = self._earlier_priors = self._no_priors()
         self._loss_weights = np.array([getattr(record.config.loss, term) for term in TERMS])
 
     def state(self) -> dict[str, Rows]:
@@ -58,6 +58,7 @@ class Learner:
         """Never waits for the device."""
         ranks, sizes, waited = self._ranks, self._config.batch, 0.0
         errors = torch.zeros(len(TERMS), sizes.unroll, sizes.lanes, device=ranks.device)
+        carried = torch.empty_like(self._priors)
         for number, prior in enumerate(self._priors, 1):
             keep_gathered(self.model, number < len(self._priors))
             asked = time.perf_counter()
@@ -68,20 +69,27 @@ class Learner:
             # FSDP averages over the ranks, and the counts are already those of the global batch.
             scales = self._loss_weights * (step.counts > 0) / step.counts.clip(min=1) * ranks.count
             (outcome.errors.sum(dim=1) @ torch.tensor(scales).float().to(ranks.device, non_blocking=True)).backward()
-            prior.copy_(outcome.carried)
+            carried[number - 1] = outcome.carried
             by_lane = outcome.errors.detach().unflatten(1, (sizes.unroll, -1))
             errors[:, :, lanes.start : lanes.start + len(lanes)] = by_lane[:, :, : len(lanes)]
         errors = ranks.sum(errors)
-        return Report(step, errors, self.optimizer.step(rate, errors.isfinite().all()), waited)
+        norm = self.optimizer.step(rate, errors.isfinite().all())
+        self._earlier_priors, self._priors = self._priors, carried
+        return Report(step, errors, norm, waited)
+
+    def take_back(self) -> None:
+        """After a step that was not finite, which changed nothing but the priors."""
+        self._priors = self._earlier_priors
 
     @torch.no_grad()
-    def validate(self, steps: Iterator[Step]) -> Validation:
+    def validate(self, steps: Iterator[Step], unread: list[str] | None = None) -> Validation:
         """The losses as in training, and the error of actions sampled as on the robot, on the sampler's own prior."""
         config, passes, executed = self._config, self._loader.passes, self._spec.architecture.spacing
         taught, sampled = self._no_priors(), self._no_priors()
         sums, counts = np.zeros((2, len(TERMS)))
         distance, compared = np.zeros((2, len(self._spec.action.dimensions)))
-        with closing(self._loader.stream(islice(steps, config.validation.batches))) as batches, self._uncompiled():
+        stream = self._loader.stream(islice(steps, config.validation.batches), unread=unread)
+        with closing(stream) as batches, self._uncompiled():
             for number, (step, lanes, batch) in enumerate(batches):
                 part = number % passes
                 with self._precision():
@@ -98,16 +106,16 @@ class Learner:
         return Validation(totals[: len(TERMS)], counts, totals[len(TERMS) :] / compared)
 
     @torch.no_grad()
-    def foresee(self, steps: Iterator[Step]) -> Foresight | None:
-        """From the first step that has a target for `pred`. Every rank must call this, and gets a chunk of its own."""
+    def foresee(self, steps: Iterator[Step], unread: list[str] | None = None) -> Foresight | None:
+        """From the first step that has a 3D target. Every rank must call this, and gets a chunk of its own."""
         early = islice(steps, self._config.validation.batches)
-        chosen = [step for step in early if step.counts[TERMS.index("pred")]][:1]
+        chosen = [step for step in early if step.has_targets.any()][:1]
         found = None
-        with closing(self._loader.stream(chosen)) as batches, self._precision(), self._uncompiled():
+        with closing(self._loader.stream(chosen, unread=unread)) as batches, self._precision(), self._uncompiled():
             for _, _, batch in batches:
                 foresight = self.model.foresee(batch)
                 found = found or (foresight if batch.targets[0].weight[0] else None)
-        return found
+        return None if unread else found
 
     def _no_priors(self) -> Float[Tensor, "micro_batch lane slot width"]:
         shape, loader = self._spec.architecture, self._loader

@@ -33,6 +33,12 @@ def add_adapters(model: Objective, config: Config) -> None:
             weight.data = weight.data.bfloat16()  # A frozen weight needs no fp32 master.
 
 
+def adapter_names(weight: str) -> tuple[str, str]:
+    """Of the two matrices whose product is added to a weight. A bias has none, so its names match nothing."""
+    layer = weight.removesuffix(".weight")
+    return f"{layer}.lora_A.{ADAPTER}.weight", f"{layer}.lora_B.{ADAPTER}.weight"
+
+
 def merge_adapters(network: nn.Module) -> None:
     """Adds each adapter into its layer and removes it, which leaves a plain network."""
     for module in list(network.modules()):

@@ -1,26 +1,18 @@
-"""What a person watching a run sees: a progress bar, metrics.jsonl and TensorBoard."""
+"""The figures of a run's log: losses, speed and memory."""
 
-import json
 import resource
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Float
-from PIL import Image
-from tqdm import tqdm
 
 from evoscene_trainer.flops import FlopCounter, peak_flops
 from evoscene_trainer.learner import Report, Validation
 from evoscene_trainer.objective.batch import TERMS
 from evoscene_trainer.ranks import Ranks
-from evoscene_trainer.run import RunFolder, RunRecord
-from evoscene_trainer.sealed import write_whole
-
-LOGGED_GAP_SECONDS = 60  # Between two drawings of the bar, when it goes to a file.
+from evoscene_trainer.run import RunRecord
 
 
 class Monitor:
@@ -75,51 +67,6 @@ class Monitor:
         means = {term: float(s / count) if count else None for term, s, count in zip(TERMS, sums, counts, strict=True)}
         total = sum(getattr(self._config.loss, term) * (mean or 0) for term, mean in means.items())
         return {name: total, **{f"{name}/{term}": mean for term, mean in means.items()}}
-
-
-class Log:
-    """Written by the leading rank alone."""
-
-    def __init__(self, folder: RunFolder, done: int, steps: int, stack: ExitStack) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
-        write_whole(folder.metrics, "".join(_lines_up_to(folder, done)))
-        self._pictures = folder.pictures
-        self._file = stack.enter_context(folder.metrics.open("a", encoding="utf-8", buffering=1))
-        self._board = stack.enter_context(SummaryWriter(str(folder.tensorboard), purge_step=done + 1))
-        self._bar = stack.enter_context(tqdm(total=steps, initial=done, unit="step", dynamic_ncols=True))
-        if not self._bar.fp.isatty():
-            self._bar.mininterval = self._bar.maxinterval = LOGGED_GAP_SECONDS
-
-    def write(self, line: dict[str, Any]) -> None:
-        self._file.write(json.dumps(line) + "\n")
-        for name, value in line.items():
-            if name != "step" and value is not None:
-                self._board.add_scalar(name, value, line["step"])
-        self._bar.set_postfix(loss=f"{line['loss']:.4f}", refresh=False)
-        self._bar.update(line["step"] - self._bar.n)
-
-    def show(self, picture: Image.Image, step: int) -> None:
-        self._pictures.mkdir(exist_ok=True)
-        picture.save(self._pictures / f"step-{step:06d}.png")
-        self._board.add_image("future_features", np.asarray(picture), step, dataformats="HWC")
-
-
-@contextmanager
-def open_log(folder: RunFolder, done: int, steps: int, ranks: Ranks) -> Iterator[Log | None]:
-    with ExitStack() as stack:
-        yield Log(folder, done, steps, stack) if ranks.leads else None
-
-
-def _lines_up_to(folder: RunFolder, step: int) -> Iterator[str]:
-    """Steps after the checkpoint will be done again, and a kill may have cut the last line."""
-    lines = folder.metrics.read_text(encoding="utf-8", errors="replace").splitlines() if folder.metrics.exists() else []
-    for line in lines:
-        try:
-            if json.loads(line)["step"] <= step:
-                yield line + "\n"
-        except ValueError:
-            continue
 
 
 def peak_memory(device: torch.device) -> int:

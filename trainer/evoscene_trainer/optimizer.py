@@ -36,6 +36,7 @@ class AdamW:
                 "Muon needs whole matrices, and ranks hold rows. Use one device, or optimizer.muon=false."
             )
         self._settings, self._ranks = settings, ranks
+        self.is_updating = False  # Still true after an error, if that has left only some weights updated.
         self._weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
         self.moments = {
             f"{moment}/{name}": Rows(torch.zeros_like(values), first)
@@ -53,6 +54,7 @@ class AdamW:
         settings, gradients = self._settings, self.gradients()
         norm = self._ranks.sum(nn.utils.get_total_norm(gradients.values()).square()).sqrt()
         shrink, finite = (norm / settings.clip).clamp(min=1), norm.isfinite() & loss_is_finite
+        self.is_updating = True
         for names in muon.same_shaped_matrices(gradients) if settings.muon else ():
             weights, means = [local(self._weights[n]) for n in names], [self.moments[f"mean/{n}"].values for n in names]
             muon.step(weights, means, torch.stack([gradients.pop(n) for n in names]) / shrink, rate, settings, finite)
@@ -74,6 +76,7 @@ class AdamW:
             eps=1e-8,
             maximize=False,
         )
+        self.is_updating = False
         for weight in self._weights.values():
             weight.grad = None
         return norm

@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,13 @@ import yaml
 from pydantic import ValidationError
 
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_trainer.config import Config
+from evoscene_schemas.record import Record
+from evoscene_trainer.config import FREE_TO_CHANGE, Config, is_among
 from evoscene_trainer.presets import PRESETS
+
+# What trained weights depend on. A run that starts from them, or continues them, takes these unless they are typed.
+INHERITED = ("backbone", "heads", "model.slots", "model.action_head", "model.euler_steps")
+INHERITED_DATA = ("data.layout", "data.normalisation", "data.relative_actions")
 
 
 def preset(name: str) -> Config:
@@ -43,6 +48,33 @@ def override(config: Config, changes: Mapping[str, Any]) -> Config:
         raise EvoSceneError(f"{key}{given}: {'; or '.join(wanted)}. Give it another value.") from None
 
 
+def inherit(config: Config, source: Mapping[str, Any], typed: Collection[str]) -> Config:
+    """`source` holds the settings of trained weights, as far as they are known."""
+    taken = {key: value for key, value in source.items() if is_among(key, (*INHERITED, *INHERITED_DATA))}
+    if not (config.model.slots and taken.get("model.slots")):
+        taken.pop("model.slots", None)  # Whether there are any is the method, and not a size.
+    return override(config, {key: value for key, value in taken.items() if key not in typed})
+
+
+def kept_from_run(saved: Config, chosen: Config, reached: int) -> dict[str, Any]:
+    """What a continuing run has and the preset `chosen` would undo. Only a finished run takes the preset's length."""
+    ours, theirs = saved.flat(), chosen.flat()
+    kept = {key: value for key, value in ours.items() if is_among(key, FREE_TO_CHANGE) and value != theirs[key]}
+    if saved.steps and reached >= saved.steps:
+        return {key: value for key, value in kept.items() if key not in ("steps", "epochs")}
+    return kept | ({"steps": saved.steps} if "epochs" in kept else {})
+
+
+def merged(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Later layers win, also where one gives the run's length in steps and another in epochs."""
+    changes: dict[str, Any] = {}
+    for layer in layers:
+        if "epochs" in layer:
+            changes.pop("steps", None)
+        changes |= layer
+    return changes
+
+
 def suggest(mistyped: str, known: Iterable[str]) -> str:
     known = list(known)
     last = mistyped.rpartition(".")[2]
@@ -52,13 +84,13 @@ def suggest(mistyped: str, known: Iterable[str]) -> str:
 
 
 def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
-    changes: dict[str, Any] = {}
+    layers = []
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not equals or not text:
             raise EvoSceneError(f"--set {assignment} has no value. Write it as KEY=VALUE.")
-        changes[key] = _value(text, listed=text.startswith("[") and text.endswith("]"))
-    return changes
+        layers.append({key: _value(text, listed=text.startswith("[") and text.endswith("]"))})
+    return merged(layers)
 
 
 def read_file(path: Path) -> dict[str, Any]:
@@ -75,7 +107,14 @@ def read_file(path: Path) -> dict[str, Any]:
     for key, value in _entries(root, "") if root else ():
         if key in changes:
             raise EvoSceneError(f"{path} sets {key} twice. Remove one of the two.")
-        changes[key] = value
+        if value != "":
+            changes[key] = value
+        elif not isinstance(getattr(Config(), key, None), Record):  # A section's lines may all be commented out.
+            raise EvoSceneError(
+                f"{path} gives {key} no value. Give it one, write null to clear it, or remove the line."
+            )
+    if changes.get("steps") and "epochs" in changes:
+        raise EvoSceneError(f"{path} sets both steps and epochs, and only one can end the run. Remove the other.")
     return changes
 
 
@@ -94,4 +133,4 @@ def _entries(mapping: yaml.MappingNode, prefix: str) -> Iterator[tuple[str, Any]
 def _value(text: str, listed: bool = False) -> Any:
     if listed:
         return [item.strip(" '\"") for item in text[1:-1].split(",") if item.strip()]
-    return None if text.lower() in ("null", "none", "~", "") else text
+    return None if text.lower() in ("null", "none", "~") else text

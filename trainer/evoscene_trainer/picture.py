@@ -14,7 +14,8 @@ def draw_foresight(foresight: Foresight, record: RunRecord) -> Image.Image:
     palette, grid = Palette.fit(foresight.true), record.teachers["3d"].grid
     moments = ["now", *(f"+{frame}" for frame in record.policy.architecture.key_frames)]
     columns = {"camera": foresight.images.movedim(1, -1).to("cpu", torch.uint8)}
-    for moment, true, predicted in zip(moments, foresight.true, foresight.predicted, strict=True):
+    # A run with no `pred` has no future features.
+    for moment, true, predicted in zip(moments, foresight.true, foresight.predicted, strict=False):
         columns |= {f"{moment} true": palette.paint(true, grid), f"{moment} predicted": palette.paint(predicted, grid)}
     pitch = TILE + GAP
     picture = Image.new("RGB", (len(columns) * pitch, HEADING + len(foresight.images) * pitch), "white")

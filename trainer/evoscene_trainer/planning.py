@@ -1,6 +1,9 @@
 """Decides a new run: what the config leaves to the stores and to the pretrained weights."""
 
 import math
+import uuid
+from collections.abc import Collection, Iterator
+from itertools import zip_longest
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -9,34 +12,38 @@ from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.text import listing
 from evoscene_trainer.config import Config
 from evoscene_trainer.data.corpus import Corpus
+from evoscene_trainer.data.kept_statistics import kept_statistics
 from evoscene_trainer.data.statistics import fit_vectors, pair_with_state
+from evoscene_trainer.origin import Origin, OwnWeights
 from evoscene_trainer.policy.architecture import TOKEN_PIXELS, Architecture
 from evoscene_trainer.policy.spec import PolicySpec
-from evoscene_trainer.pretrained import Pretrained, backbone_of
-from evoscene_trainer.run import RunRecord, tokenizer_checksum
+from evoscene_trainer.run import Ancestry, RunRecord, tokenizer_checksum
 
 BANK_SIZE = 256  # With no depth teacher to follow: LingBot-Depth's, so that the ablations share one policy.
 FEWEST_STEPS, MOST_STEPS = 200, 20_000  # For a run that is sized by epochs.
 
 
-def plan_run(corpus: Corpus, config: Config, pretrained: Pretrained | None, tokenizer: Tokenizer) -> RunRecord:
+def plan_run(corpus: Corpus, config: Config, origin: Origin | None, tokenizer: Tokenizer) -> RunRecord:
     model, timing = config.model, corpus.timing
-    if config.lora.rank and not pretrained:
+    if config.lora.rank and not origin:
         raise EvoSceneError("LoRA would freeze a random VLM. Set init.weights, or lora.rank=0.")
-    if model.action_head == "clean" and pretrained:
+    if isinstance(origin, OwnWeights):
+        if model.action_head != (head := origin.spec.architecture.action_head):
+            raise EvoSceneError(f"{origin.where} was trained with model.action_head={head}. Leave out that setting.")
+    elif model.action_head == "clean" and origin:
         raise EvoSceneError("model.action_head=clean is for a model that starts from nothing. Set init.weights=null.")
     if model.slots and model.recurrent and not config.loss.scene_fm:
         raise EvoSceneError(
             "Only scene_fm trains the scene that is carried. Give loss.scene_fm a weight, or set model.recurrent=false."
         )
-    backbone = backbone_of(pretrained.shapes, config, pretrained.where) if pretrained else config.backbone
+    backbone = origin.backbone(config) if origin else config.backbone
     if (words := max(tokenizer.get_vocab().values()) + 1) > backbone.vocabulary:
         raise EvoSceneError(
             f"The tokenizer has {words} tokens and the model only {backbone.vocabulary}. Set init.tokenizer to the "
             "model's own, or raise backbone.vocabulary."
         )
     relative_to = pair_with_state(corpus, config.data.relative_actions)
-    state, action = fit_vectors(corpus, config.data, relative_to)
+    state, action = fit_vectors(corpus, config.data, relative_to, kept_statistics(origin, corpus, config, relative_to))
     teachers = {role: need.teacher for role, need in corpus.needs.items()}
     architecture = Architecture(
         backbone=backbone.replace(
@@ -69,8 +76,23 @@ def plan_run(corpus: Corpus, config: Config, pretrained: Pretrained | None, toke
     )
     pins = tuple(source.pin for source in corpus.sources)
     return RunRecord(
-        config=config, policy=spec, teachers=teachers, stores=pins, tokenizer=tokenizer_checksum(tokenizer)
+        config=config,
+        policy=spec,
+        teachers=teachers,
+        stores=pins,
+        tokenizer=tokenizer_checksum(tokenizer),
+        identity=uuid.uuid4().hex,
+        ancestry=origin.ancestry if isinstance(origin, OwnWeights) else Ancestry(),
     )
+
+
+def check_sizes_are_obeyed(config: Config, origin: Origin, typed: Collection[str]) -> None:
+    for name, size in origin.backbone(config):
+        if f"backbone.{name}" in typed and size != getattr(config.backbone, name):
+            raise EvoSceneError(
+                f"{origin.where} has backbone.{name}={size}, and its weights fit no other. Leave out that setting, or "
+                "start from nothing with init.weights=null."
+            )
 
 
 def total_steps(config: Config, corpus: Corpus) -> int:
@@ -88,6 +110,10 @@ def describe(record: RunRecord, corpus: Corpus) -> list[str]:
         f"Action: {', '.join(spec.action.signals)} ({len(spec.action.dimensions)}).",
         f"Chunks: horizon {shape.horizon}, spacing {shape.spacing}, key frames {shape.key_frames}.",
     ]
+    if not record.config.steps:
+        steps = total_steps(record.config, corpus)
+        limited = f", since it is kept within {FEWEST_STEPS} to {MOST_STEPS:,}; give --steps for another length"
+        lines.append(f"The run takes {steps:,} steps{limited if steps in (FEWEST_STEPS, MOST_STEPS) else ''}.")
     if unknown := [dimension.name for dimension in spec.action.dimensions if dimension.kind == "unknown"]:
         lines.append(f"Of unknown kind, so never relative and with no loss past an episode's end: {listing(unknown)}.")
     if record.config.data.relative_actions:
@@ -100,3 +126,34 @@ def describe(record: RunRecord, corpus: Corpus) -> list[str]:
     if still := [d.name for d, spread in zip(spec.action.dimensions, spec.action.spread, strict=True) if not spread]:
         lines.append(f"These actions never vary, and the policy will hold them as they are: {', '.join(still)}.")
     return lines
+
+
+def describe_origin(record: RunRecord, corpus: Corpus, origin: Origin | None) -> Iterator[str]:
+    """What the starting weights have to learn anew."""
+    spec = record.policy
+    if not origin:
+        yield "Starting from nothing: init.weights is null, so all weights are random."
+    if kept := kept_statistics(origin, corpus, record.config, spec.relative_to):
+        changed = [
+            f"{what} {dimension.name}"
+            for what, vector, scales in (("state", spec.state, kept.state), ("action", spec.action, kept.action))
+            for dimension, *scale, before in zip_longest(vector.dimensions, vector.centre, vector.spread, scales)
+            if tuple(scale) != before
+        ]
+        exceptions = f", apart from what does not suit these data: {listing(changed)}" if changed else ""
+        yield f"Normalisation: that of the starting weights{exceptions}."
+    elif origin:
+        yield "Normalisation: fitted anew to these data."
+    if not isinstance(origin, OwnWeights):
+        return
+    before, now = (
+        {"robot": own.robot, "views": own.views, "layout": own.layout}
+        | own.architecture.model_dump(include={"image_size", "horizon", "key_frames", "spacing", "slots", "recurrent"})
+        for own in (origin.spec, spec)
+    )
+    if changes := [f"{key} from {before[key]} to {now[key]}" for key in now if before[key] != now[key]]:
+        yield f"Changed since {origin.where}: {'; '.join(changes)}."
+    marks = [store.marks for store in origin.ancestry.stores if store.marks]
+    held_out = (source.held_out_episodes() for source in corpus.sources)
+    if seen := [name for own in held_out for name in sorted(set().union(*map(own.marked, marks)))]:
+        yield f"Validation will look too good: the starting weights were trained on {listing(seen)}."

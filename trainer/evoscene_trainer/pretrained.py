@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import ValidationError
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from tokenizers import Tokenizer
-from torch import Tensor
 
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_schemas.hub import is_hub_id
-from evoscene_trainer.config import Config, Init
+from evoscene_trainer.config import Config
+from evoscene_trainer.fetching import fetch
 from evoscene_trainer.policy.architecture import Backbone
-from evoscene_trainer.policy.prompt import byte_tokenizer, parse_tokenizer
+from evoscene_trainer.policy.prompt import parse_tokenizer
+from evoscene_trainer.tensors import Tensors
 
 QWEN = "Qwen/Qwen2.5-VL-3B-Instruct"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -56,14 +56,17 @@ class Match:
     new: list[str]
 
 
+def fits_into(name: str, found: Sequence[int], wanted: Sequence[int]) -> bool:
+    roomy = len(wanted) == len(found) and all(a >= b for a, b in zip(wanted, found, strict=True))
+    return list(wanted) == list(found) or (roomy and bool(_WIDENED.match(name)))
+
+
 def match(theirs: Shapes, ours: Shapes, where: str) -> Match:
     """Accounts for every tensor on both sides, or refuses."""
     keys = {our_name(key): key for key in theirs if key not in SKIPPED}
 
     def fits(name: str) -> bool:
-        wanted, found = list(ours.get(name, ())), list(theirs[keys[name]])
-        roomy = len(wanted) == len(found) and all(a >= b for a, b in zip(wanted, found, strict=True))
-        return name in ours and (wanted == found or (roomy and bool(_WIDENED.match(name))))
+        return name in ours and fits_into(name, theirs[keys[name]], ours[name])
 
     # The depth head is only a warm start: it is left when this run has none, or another teacher.
     depth = [name for name in keys if name.startswith("depth_head.")]
@@ -110,37 +113,30 @@ def backbone_of(theirs: Shapes, config: Config, where: str) -> Backbone:
         ) from None
 
 
-class Pretrained:
-    """Reads rows on demand from memory-mapped files, so no rank ever holds the whole model."""
-
-    def __init__(self, where: str) -> None:
-        path = _fetch(where, ["*.safetensors", INDEX], "init.weights")
+class Pretrained(Tensors):
+    def __init__(self, where: str, path: Path) -> None:
+        """`path` is where the files of `where` lie on this machine."""
         try:
             files = [path] if path.is_file() else [path / WEIGHTS]
             if (path / INDEX).exists():
                 files = [path / name for name in set(json.loads((path / INDEX).read_bytes())["weight_map"].values())]
-            opened = [safe_open(file, "pt") for file in files]
+            super().__init__(files)
         except (SafetensorError, OSError, ValueError, KeyError) as error:
             raise EvoSceneError(
-                f"{where} holds no readable weights ({error}). Set init.weights to a whole .safetensors file, or to a "
-                f"folder with {WEIGHTS} or {INDEX}; a LingBot fine-tune has it in hf_ckpt."
+                f"{where} holds no readable weights ({error}). Set init.weights to a run, an exported policy, a whole "
+                f".safetensors file, or a folder with {WEIGHTS} or {INDEX}; a LingBot fine-tune has it in hf_ckpt."
             ) from None
-        self.where = where
-        self._slices = {key: file.get_slice(key) for file in opened for key in file.keys()}  # noqa: SIM118
-        self.shapes = {key: saved.get_shape() for key, saved in self._slices.items()}
+        self.where, self.path = where, path
 
-    def read(self, key: str, out: Tensor, first: int) -> None:
-        """Fills `out` with the tensor's rows from `first` on, and with zeros where the tensor ends."""
-        out.zero_()
-        if (stop := min(first + len(out), self.shapes[key][0])) > first:
-            rows = self._slices[key][first:stop]
-            out[tuple(map(slice, rows.shape))].copy_(rows)
+    def backbone(self, config: Config) -> Backbone:
+        return backbone_of(self.shapes, config, self.where)
+
+    def match(self, ours: Shapes) -> Match:
+        return match(self.shapes, ours, self.where)
 
 
-def load_tokenizer(init: Init) -> Tokenizer:
-    if not init.tokenizer and not init.weights:
-        return byte_tokenizer()
-    path = _fetch(init.tokenizer or QWEN, ["tokenizer.json"], "init.tokenizer")
+def load_tokenizer(where: str) -> Tokenizer:
+    path = fetch(where, ["tokenizer.json"], "Set init.tokenizer to a Hub id, a folder or a file")
     try:
         return parse_tokenizer((path if path.is_file() else path / "tokenizer.json").read_text(encoding="utf-8-sig"))
     except Exception as error:  # The tokenizers library raises no narrower type.
@@ -154,22 +150,6 @@ def summarise(names: Iterable[str]) -> str:
         groups.setdefault(".".join(name.split(".")[: 3 if name.startswith("policy.") else 1]), []).append(name)
     listed = [", ".join(found) if len(found) <= 2 else f"{group}.* ({len(found)})" for group, found in groups.items()]
     return ", ".join(listed)
-
-
-def _fetch(where: str, files: list[str], setting: str) -> Path:
-    if (path := Path(where).expanduser()).exists():
-        return path
-    if not is_hub_id(where):
-        raise EvoSceneError(f"{where} does not exist. Set {setting} to a Hub id, a folder or a file.")
-    from huggingface_hub import snapshot_download  # Slow to import, and only a run's first start needs it.
-
-    try:
-        return Path(snapshot_download(where, allow_patterns=files))
-    except Exception as error:  # The Hub client and its HTTP library share no base class.
-        raise EvoSceneError(
-            f"{where} is not a local path and could not be fetched from the Hub ({error}). Run `hf download {where}` "
-            f"on a connected machine with the same HF_HOME, or give a local copy with --set {setting}=PATH."
-        ) from None
 
 
 def _not_supported(where: str, problem: str) -> EvoSceneError:

@@ -2,8 +2,9 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import cast
@@ -60,7 +61,13 @@ class Ranks:
 
     def say(self, message: str) -> None:
         if self.leads:
-            tqdm.write(message)
+            tell(message)
+
+
+def tell(message: str) -> None:
+    with suppress(OSError):  # The terminal may have hung up.
+        tqdm.write(message)
+        sys.stdout.flush()
 
 
 @contextmanager

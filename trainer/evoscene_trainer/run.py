@@ -1,7 +1,7 @@
 """A run's folder, and the record of what was decided when it started."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
@@ -9,17 +9,16 @@ import xxhash
 from tokenizers import Tokenizer
 
 from evoscene_schemas.errors import EvoSceneError
+from evoscene_schemas.manifest import FRAMES
 from evoscene_schemas.record import Record
 from evoscene_schemas.teacher import Role, TeacherCard
-from evoscene_trainer.config import Config
+from evoscene_trainer.config import FREE_TO_CHANGE, Config, is_among
 from evoscene_trainer.policy.prompt import parse_tokenizer
 from evoscene_trainer.policy.spec import PolicySpec
 from evoscene_trainer.sealed import PARTIAL, file_checksum, read_sealed, write_sealed, write_whole
 
 RECORD, TOKENIZER, LOCK = "run.json", "tokenizer.json", ".lock"
 CHECKPOINT_PREFIX = "step-"
-# These change how long, how fast or how closely watched a run is, and not what it learns from.
-FREE_TO_CHANGE = ("steps", "epochs", "batch.micro_lanes", "runtime", "cache", "checkpoint", "validation", "log")
 
 
 class StorePin(Record):
@@ -33,6 +32,22 @@ class StorePin(Record):
     window: int | None = None  # It decides the order, so it stays when the cache changes.
     instruction: str | None = None  # The text column. In format 1, the config's or the store's first default.
     dropped: tuple[str, ...] = ()  # Episodes that the store drops later stay in the run.
+    marks: str | None = None  # Of the training episodes; see data/split.py. Format 1 has none.
+
+
+class TrainedOn(Record):
+    """Enough to tell a store's training episodes from others, with no name or value given away."""
+
+    shards: tuple[str, ...]  # The start of each frames tar's SHA-256.
+    held_out: tuple[str, ...]  # By `name_hash`.
+    marks: str | None = None
+
+
+class Ancestry(Record):
+    """What comes with starting weights that EvoScene trained."""
+
+    stores: tuple[TrainedOn, ...] = ()
+    non_commercial: bool = False
 
 
 class RunRecord(Record):
@@ -42,15 +57,40 @@ class RunRecord(Record):
     stores: tuple[StorePin, ...]
     tokenizer: str  # Its file's checksum.
     saved: bool = False  # Whether there has ever been a checkpoint. If so, the run never starts again from step 0.
+    identity: str | None = None  # Its checkpoints have the same. Format 1 has none.
+    planned_steps: int | None = None  # `config.steps`, or what the epochs come to.
+    ancestry: Ancestry = Ancestry()
+
+    @property
+    def length(self) -> int | None:
+        """The step that it is meant to reach."""
+        return self.planned_steps or self.config.steps
+
+    @property
+    def trained_on(self) -> tuple[TrainedOn, ...]:
+        own = (
+            TrainedOn(shards=pin.shards[FRAMES], held_out=tuple(map(name_hash, pin.held_out)), marks=pin.marks)
+            for pin in self.stores
+        )
+        return tuple(dict.fromkeys([*self.ancestry.stores, *own]))
+
+    @property
+    def is_non_commercial(self) -> bool:
+        return self.ancestry.non_commercial or any(teacher.is_non_commercial for teacher in self.teachers.values())
 
     def check_continues_as(self, config: Config) -> None:
         before, now = self.config.flat(), config.flat()
-        fixed = [key for key in now if key not in FREE_TO_CHANGE and key.partition(".")[0] not in FREE_TO_CHANGE]
+        fixed = [key for key in now if not is_among(key, FREE_TO_CHANGE)]
         if changed := [f"{key} from {before[key]} to {now[key]}" for key in fixed if before[key] != now[key]]:
             raise EvoSceneError(
                 f"The run cannot continue with other settings: this command changes {'; '.join(changed)}. Leave out "
-                "--preset and those settings to continue it, or start a new run with another --out."
+                "--preset and those settings to continue it. Or start a new run from its weights, with another --out "
+                "and --set init.weights=RUN."
             )
+
+
+def name_hash(episode: str) -> str:
+    return xxhash.xxh3_64_hexdigest(episode.encode())
 
 
 def tokenizer_checksum(tokenizer: Tokenizer) -> str:
@@ -69,7 +109,7 @@ class RunFolder:
         """None for a folder that is empty or absent."""
         if (self.path / RECORD).exists():
             return read_sealed(self.path / RECORD, RunRecord, "Restore it from a copy, or give another --out.")
-        ours = {LOCK, RECORD + PARTIAL}
+        ours = {LOCK, RECORD + PARTIAL, "lost+found"}
         if self.path.exists() and (self.path.is_file() or {entry.name for entry in self.path.iterdir()} - ours):
             raise EvoSceneError(f"{self.path} is not a run and not an empty folder. Give another --out.")
         return None
@@ -95,7 +135,11 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system releases the lock when its process dies, so a killed run never blocks the next."""
+        """The system releases the lock when its process dies, so a killed run never blocks the next.
+
+        A start that is refused leaves no folder behind.
+        """
+        made = [path for path in (self.path, *self.path.parents) if not path.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             lock = filelock.FileLock(self.path / LOCK).acquire(blocking=False)
@@ -104,4 +148,11 @@ class RunFolder:
                 f"Another process is training in {self.path}. Stop it, or give another --out."
             ) from None
         with lock:
-            yield
+            try:
+                yield
+            finally:
+                if not (self.path / RECORD).exists():
+                    with suppress(OSError):
+                        (self.path / LOCK).unlink()
+                        for path in made:
+                            path.rmdir()

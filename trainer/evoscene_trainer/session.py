@@ -1,6 +1,6 @@
 """Everything up to the first step: a new run is planned and initialised, an old one is checked and restored."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -19,9 +19,11 @@ from evoscene_trainer.data.remote import describe_windows, pinned
 from evoscene_trainer.data.steps import Step, plan_steps
 from evoscene_trainer.learner import Learner
 from evoscene_trainer.memory import fit_to_device
-from evoscene_trainer.planning import describe, plan_run
+from evoscene_trainer.origin import OwnWeights, choose_tokenizer, open_origin
+from evoscene_trainer.overrides import inherit
+from evoscene_trainer.planning import check_sizes_are_obeyed, describe, describe_origin, plan_run, total_steps
 from evoscene_trainer.policy.prompt import padded_length
-from evoscene_trainer.pretrained import Pretrained, load_tokenizer, summarise
+from evoscene_trainer.pretrained import summarise
 from evoscene_trainer.ranks import Ranks
 from evoscene_trainer.run import RunFolder, RunRecord
 
@@ -52,44 +54,59 @@ class Session(NamedTuple):
         )
 
 
-def start(stores: Sequence[str], folder: RunFolder, config: Config, ranks: Ranks, stack: ExitStack) -> Session:
-    """The folder stays locked until `stack` closes. A new one is made last, so that a refused start leaves nothing."""
+def start(
+    stores: Sequence[str],
+    folder: RunFolder,
+    config: Config,
+    ranks: Ranks,
+    stack: ExitStack,
+    typed: Collection[str] = (),
+) -> Session:
+    """The folder stays locked until `stack` closes. Nothing is written unless there are steps to train."""
     with ranks.together():
         _check_device(config, ranks)
+        if ranks.leads:
+            folder.read()  # Refuses someone else's folder before the lock is put there.
+            stack.enter_context(folder.locked())
+    with ranks.together():
         saved = folder.read()
         resuming = saved is not None and (saved.saved or bool(folder.saved_steps()))
         if ranks.leads:
             stores = pinned(stores, saved.stores if saved and resuming else ())
-            if saved:
-                stack.enter_context(folder.locked())
     stores = ranks.exchange(stores)[0]
     if saved and resuming:
-        session = _resume(stores, folder, saved, config, ranks)
+        session = _resume(stores, folder, saved, inherit(config, saved.config.flat(), typed), ranks)
     else:
         if saved:
             ranks.say(f"{folder.path} stopped before its first checkpoint, so it starts again from step 0.")
-        session = _begin(stores, folder, config, ranks)
-    ranks.exchange(None)  # No rank is still reading the folder.
+        session = _begin(stores, folder, config, ranks, typed)
+    identity = ranks.exchange(session.record.identity)[0]  # And no rank is still reading the folder.
+    steps = total_steps(config, session.corpus)
+    session = session._replace(record=session.record.replace(identity=identity, planned_steps=steps))
     with ranks.together():
-        if ranks.leads:
-            if not saved:
-                stack.enter_context(folder.locked())
+        if ranks.leads and session.done < steps:
             checkpoint.sweep(folder)
             folder.write(session.record, None if session.done else session.tokenizer)
     return session
 
 
-def _begin(stores: Sequence[str], folder: RunFolder, config: Config, ranks: Ranks) -> Session:
-    corpus = Corpus(stores, config)
-    tokenizer = load_tokenizer(config.init)
-    pretrained = Pretrained(config.init.weights) if config.init.weights else None
-    record = plan_run(corpus, config, pretrained, tokenizer)
-    ranks.say("\n".join([*describe(record, corpus), *describe_windows(corpus, config)]))
-    record = with_bars(record, corpus, ranks)
-    session = _assemble(folder, record, corpus, tokenizer, ranks, done=0, position=None)
-    found = initialise(session.learner.model, pretrained, config.seed, ranks, config.init.embedding_scale)
-    if pretrained:
-        ranks.say(f"Loaded {len(found.loaded):,} tensors from {pretrained.where}.")
+def _begin(stores: Sequence[str], folder: RunFolder, config: Config, ranks: Ranks, typed: Collection[str]) -> Session:
+    corpus = Corpus(stores, config)  # Before any download, since a store is the likelier mistake.
+    with ExitStack() as reading:
+        origin = open_origin(config, ranks, reading)
+        if origin:
+            check_sizes_are_obeyed(config, origin, typed)
+        if isinstance(origin, OwnWeights):
+            config = inherit(config, origin.settings, typed)
+        tokenizer = choose_tokenizer(config.init, origin)
+        record = with_bars(plan_run(corpus, config, origin, tokenizer), corpus, ranks)
+        lines = [*describe(record, corpus), *describe_windows(corpus, config), *describe_origin(record, corpus, origin)]
+        ranks.say("\n".join(lines))
+        session = _assemble(folder, record, corpus, tokenizer, ranks, done=0, position=None)
+        found = initialise(session.learner.model, origin, config.seed, ranks, config.init.embedding_scale)
+        ranks.exchange(None)
+    if origin:
+        ranks.say(f"Loaded {len(found.loaded):,} tensors from {origin.where}.")
         ranks.say(f"Skipped: {summarise(found.skipped) or 'none'}.")
         ranks.say(f"Newly initialised: {summarise(found.new) or 'none'}.")
     return session
@@ -99,7 +116,7 @@ def _resume(stores: Sequence[str], folder: RunFolder, saved: RunRecord, config: 
     saved.check_continues_as(config)
     record = saved.replace(config=config, saved=True)
     corpus, tokenizer = Corpus(stores, config, record), folder.read_tokenizer(record)
-    manifest = checkpoint.open_checkpoint(folder, ranks)
+    manifest = checkpoint.open_checkpoint(folder, record, ranks)
     session = _assemble(folder, record, corpus, tokenizer, ranks, manifest.step, manifest.position)
     checkpoint.read_rows(folder, manifest, session.learner.state())
     ranks.say(f"Restored step {manifest.step} of {folder.path}.")

@@ -75,13 +75,15 @@ class Corpus:
         pins = run.stores if run else [None] * len(stores)
         self.sources = [Source(store, self, config, pin) for store, pin in zip(stores, pins, strict=True)]
         if run:
-            held_out = [pin.held_out for pin in run.stores]
+            held_out, marks = [pin.held_out for pin in run.stores], [pin.marks for pin in run.stores]
         else:
             extents = [Extents.of(str(s.store.folder), s.spans, s.state, s.action) for s in self.sources]
             choices.check_mixing(stores, extents, self.state, self.action, data.mix)
-            held_out = hold_out([source.episodes(data.source_splits) for source in self.sources], data.held_out)
-        for source, names, pin in zip(self.sources, held_out, pins, strict=True):
-            source.split(names, self.timing.spacing, pin)
+            episodes = [source.episodes(data.source_splits) for source in self.sources]
+            held_out = hold_out(episodes, data.held_out)
+            marks = [own.marks(set(names)) for own, names in zip(episodes, held_out, strict=True)]
+        for source, names, own_marks, pin in zip(self.sources, held_out, marks, pins, strict=True):
+            source.split(names, own_marks, self.timing.spacing, pin)
 
     def _as_begun(self, stores: Sequence[Store], run: RunRecord) -> list[Store]:
         if len(run.stores) != len(stores):
@@ -162,7 +164,10 @@ class Source:
         declared = [name for name in self.spans if source_splits and self.store.episode(name).held_out]
         return Episodes(self.spans, declared, self.state, self.action)
 
-    def split(self, held_out: tuple[str, ...], spacing: int, pin: StorePin | None) -> None:
+    def held_out_episodes(self) -> Episodes:
+        return Episodes({name: self.spans[name] for name in self.pin.held_out}, (), self.state, self.action)
+
+    def split(self, held_out: tuple[str, ...], marks: str | None, spacing: int, pin: StorePin | None) -> None:
         """Sets these episodes aside for validation. That completes what the run reads, which must match any `pin`."""
         # Validation is short, so it keeps to the chains on the stride, which have all five terms.
         stride = math.gcd(self.store.settings.stride, spacing)
@@ -178,6 +183,7 @@ class Source:
             window=self.window,
             instruction=self._text_key,
             dropped=tuple(episode.name for episode in self.store.manifest.episodes if episode.dropped),
+            marks=marks,
         )
         if pin and pin.rows != self.pin.rows:
             raise EvoSceneError(

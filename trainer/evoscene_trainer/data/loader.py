@@ -17,6 +17,7 @@ from jaxtyping import Float, Int, UInt8
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.teacher import Role
 from evoscene_trainer.config import Config
 from evoscene_trainer.data.corpus import Corpus, Source
@@ -67,26 +68,38 @@ class Loader:
         forms = {(len(source.views), *source.packings.values()): source for source in corpus.sources}
         self._forms = list(forms.values()) if config.runtime.compile and corpus.needs and len(forms) > 1 else []
 
-    def stream(self, steps: Iterable[Step], jitter: float = 0) -> Generator[MicroBatch]:
-        """A micro-batch is valid until the next one is asked for."""
+    def stream(
+        self, steps: Iterable[Step], jitter: float = 0, unread: list[str] | None = None
+    ) -> Generator[MicroBatch]:
+        """A micro-batch is valid until the next one is asked for.
+
+        Given `unread`, one that cannot be read raises nothing: the cause is added there, and its chunks weigh NaN. So
+        this rank still runs the passes that the others wait for, and all learn from the loss that it does not count.
+        """
         cuts = [self.lanes[index * self.width : (index + 1) * self.width] for index in range(self.passes)]
         work = ((step, lanes) for step in steps for lanes in cuts)
         forms = iter([self._forms])
 
-        def load(buffers: _Buffers) -> tuple[_Buffers, MicroBatch, Tensor] | None:
+        def load(buffers: _Buffers) -> tuple[_Buffers, MicroBatch, Tensor, list[str]] | None:
             if (task := next(work, None)) is None:
                 return None
             if buffers.copied:
                 buffers.copied.synchronize()
             batch, colours, jobs = self._assemble(*task, buffers, next(forms, []))
             # One share for each thread. Handing out single jobs wakes threads so often that it costs a tenth more.
-            list(readers.map(_run_all, (jobs[first :: self._readers] for first in range(self._readers))))
-            return buffers, MicroBatch(*task, batch), colours
+            shares = readers.map(_run_all, (jobs[first :: self._readers] for first in range(self._readers)))
+            if problems := list(filter(None, shares)):
+                batch.weight.fill_(torch.nan)
+            return buffers, MicroBatch(*task, batch), colours, problems
 
         with ThreadPoolExecutor(self._readers) as readers, ThreadPoolExecutor(1) as planner:
             ahead: deque[Future] = deque(planner.submit(load, self._allocate()) for _ in range(RING))
             while loaded := ahead.popleft().result():
-                buffers, micro, colours = loaded
+                buffers, micro, colours, problems = loaded
+                if unread is not None:
+                    unread += problems
+                elif problems:
+                    raise EvoSceneError(problems[0])
                 batch, colours = tree_map_only(Tensor, self._to_device, (micro.batch, colours))
                 if buffers.copied:
                     buffers.copied.record()
@@ -201,6 +214,11 @@ class Loader:
                 yield source, own
 
 
-def _run_all(jobs: Iterable[Job]) -> None:
-    for job in jobs:
-        job()
+def _run_all(jobs: Iterable[Job]) -> str | None:
+    """Returns why it could not."""
+    try:
+        for job in jobs:
+            job()
+    except (EvoSceneError, OSError) as error:
+        return str(error)
+    return None

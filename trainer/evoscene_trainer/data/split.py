@@ -1,8 +1,10 @@
-"""Which episodes a new run holds out for validation. No recording is ever on both sides."""
+"""Knows episodes by their content: which ones a new run holds out, and which ones a policy was trained on."""
 
+import base64
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import xxhash
@@ -12,6 +14,7 @@ from evoscene_schemas.errors import EvoSceneError
 
 FEWEST_TO_HOLD_OUT = 5  # With fewer episodes, a small share rounds down to none.
 SHARED_STEPS = 0.5  # Two episodes are one recording if this share of the shorter one's steps are the same.
+MARKS = 8  # Steps by which a training episode is known later.
 
 
 @dataclass(frozen=True)
@@ -23,10 +26,49 @@ class Episodes:
     state: Float[np.ndarray, "rows state"]
     action: Float[np.ndarray, "rows action"]
 
+    @cached_property
+    def steps(self) -> dict[str, UInt64[np.ndarray, " step"]]:
+        """For each episode, a hash of each step in which something moves. A trimmed copy has some of the same.
+
+        Runs and policies keep some of these, so the hash must never change.
+        """
+        width, found = self.state.shape[1] + self.action.shape[1], {}
+        factors = np.array([xxhash.xxh3_64_intdigest(str(place).encode()) | 1 for place in range(width)], np.uint64)
+        for name, span in self.spans.items():
+            rows = np.concatenate([self.state[span], self.action[span]], axis=1).view(np.uint32) @ factors
+            moves = (3 * rows[:-1] + rows[1:])[rows[:-1] != rows[1:]]
+            found[name] = np.unique(moves if len(moves) else rows)
+        return found
+
+    def marks(self, held_out: Collection[str]) -> str:
+        """The rarest steps of each training episode, in base 64. Scripted episodes often share their first ones."""
+        _, places, counts = np.unique(
+            np.concatenate(list(self.steps.values())), return_inverse=True, return_counts=True
+        )
+        sharers = np.split(counts[places], np.cumsum([len(own) for own in self.steps.values()]))
+        rarest = (
+            np.resize(own[shared.argsort(kind="stable")], MARKS)
+            for (name, own), shared in zip(self.steps.items(), sharers, strict=False)
+            if name not in held_out
+        )
+        return base64.b64encode(b"".join(own.astype("<u8").tobytes() for own in rarest)).decode()
+
+    def marked(self, marks: str) -> set[str]:
+        """The episodes that have half the marks of some training episode."""
+        hashes = np.frombuffer(base64.b64decode(marks), "<u8")
+        order = hashes.argsort()
+        hashes, owners, found = hashes[order], order // MARKS, set()
+        for name, own in self.steps.items():
+            starts, stops = hashes.searchsorted(own), hashes.searchsorted(own, "right")
+            hits = [owners[starts[step] : stops[step]] for step in np.flatnonzero(starts < stops)]
+            if hits and np.unique_counts(np.concatenate(hits)).counts.max() >= SHARED_STEPS * MARKS:
+                found.add(name)
+        return found
+
 
 def hold_out(stores: Sequence[Episodes], share: float) -> list[tuple[str, ...]]:
     """By store: the declared split or else a share of its episodes, and every copy of those in any store."""
-    steps = {(number, name): found for number, store in enumerate(stores) for name, found in _steps(store).items()}
+    steps = {(number, name): found for number, store in enumerate(stores) for name, found in store.steps.items()}
     declared = [(number, name) for number, store in enumerate(stores) for name in store.declared]
     held_out = _with_copies(declared, steps)
     if len(held_out) == len(steps):
@@ -47,17 +89,6 @@ def _drawn(episodes: Mapping[str, slice], share: float) -> list[str]:
     rounding = math.ceil if len(episodes) >= FEWEST_TO_HOLD_OUT else math.floor
     count = min(rounding(round(share * len(episodes), 6)), len(episodes) - 1)
     return sorted(episodes, key=lambda name: xxhash.xxh3_64_intdigest(name.encode()))[:count]
-
-
-def _steps(store: Episodes) -> dict[str, UInt64[np.ndarray, " step"]]:
-    """For each episode, a hash of each step in which something moves. A trimmed copy has some of the same."""
-    width = store.state.shape[1] + store.action.shape[1]
-    factors, found = np.random.default_rng(0).integers(2**63, size=width, dtype=np.uint64) * 2 + 1, {}
-    for name, span in store.spans.items():
-        rows = np.concatenate([store.state[span], store.action[span]], axis=1).view(np.uint32) @ factors
-        moves = (3 * rows[:-1] + rows[1:])[rows[:-1] != rows[1:]]
-        found[name] = np.unique(moves if len(moves) else rows)
-    return found
 
 
 def _with_copies[K](chosen: Sequence[K], steps: Mapping[K, UInt64[np.ndarray, " step"]]) -> list[K]:

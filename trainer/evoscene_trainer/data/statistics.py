@@ -1,6 +1,7 @@
 """The normalisation of states and actions, from the training episodes' usable frames in the index."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -16,22 +17,35 @@ from evoscene_trainer.policy.vectors import LIMIT, Vector, places
 EPSILON = 1e-6  # LingBot-VLA's.
 RELATIVE_SAMPLE = 500_000  # Values per dimension from which the quantiles of relative actions are taken.
 Column = Float[np.ndarray, " value"]
+Scale = tuple[float, float]  # A centre and a spread.
 
 
-def fit(values: Column, extremes: tuple[float, float], method: Normalisation) -> tuple[float, float]:
+class Kept(NamedTuple):
+    """The centre and the spread that starting weights were trained with, for each dimension that has them."""
+
+    state: Sequence[Scale | None]
+    action: Sequence[Scale | None]
+
+
+def between(low: float, high: float) -> Scale:
+    spread = (high - low + EPSILON) / 2
+    return low + spread, spread
+
+
+def fit(values: Column, extremes: tuple[float, float], method: Normalisation, kept: Scale | None = None) -> Scale:
     """One dimension's centre and spread. Upstream's formulas, widened only as far as keeps `extremes` within LIMIT.
 
     A gripper that closes in under 1% of the frames has equal quantiles, and would otherwise normalise to a million.
     """
     lowest, highest = extremes
-    if highest - lowest <= EPSILON * max(1, abs(highest)):
+    if kept and kept[1]:
+        centre, spread = kept
+    elif highest - lowest <= EPSILON * max(1, abs(highest)):
         return (lowest + highest) / 2, 0.0
-    if method == "meanstd":
+    elif method == "meanstd":
         centre, spread = float(values.mean(dtype=np.float64)), float(values.std(dtype=np.float64)) + EPSILON
     else:
-        low, high = np.quantile(values, [0.01, 0.99]).tolist() if method == "bounds_99" else extremes
-        spread = (high - low + EPSILON) / 2
-        centre = low + spread
+        centre, spread = between(*(np.quantile(values, [0.01, 0.99]).tolist() if method == "bounds_99" else extremes))
     return float(centre), float(max(spread, (highest - centre) / LIMIT, (centre - lowest) / LIMIT))
 
 
@@ -65,7 +79,9 @@ def pair_with_state(corpus: Corpus, relative: bool) -> tuple[int | None, ...]:
     return tuple(pairs.get(index) for index in range(len(action)))
 
 
-def fit_vectors(corpus: Corpus, data: Data, relative_to: Sequence[int | None]) -> tuple[Vector, Vector]:
+def fit_vectors(
+    corpus: Corpus, data: Data, relative_to: Sequence[int | None], kept: Kept | None = None
+) -> tuple[Vector, Vector]:
     """The state's and the action's."""
     starts = [np.flatnonzero(rows.usable) for rows in corpus.starts(held_out=False)]
     parts = list(zip(corpus.sources, starts, strict=True))
@@ -95,12 +111,16 @@ def fit_vectors(corpus: Corpus, data: Data, relative_to: Sequence[int | None]) -
                 ]
             yield values, (float(min(bounds)), float(max(bounds)))
 
-    def vector(signals: Signals, columns: Iterator[tuple[Column, tuple[float, float]]]) -> Vector:
-        centre, spread = zip(*(fit(*column, data.normalisation) for column in columns), strict=True)
+    def vector(
+        signals: Signals, columns: Iterator[tuple[Column, tuple[float, float]]], scales: Sequence[Scale | None]
+    ) -> Vector:
+        pairs = zip(columns, scales or [None] * len(signals.dimensions), strict=True)
+        centre, spread = zip(*(fit(*column, data.normalisation, scale) for column, scale in pairs), strict=True)
         where = places(signals.dimensions, data.layout)
         return Vector(signals=signals.keys, dimensions=signals.dimensions, centre=centre, spread=spread, places=where)
 
-    return vector(corpus.state, states()), vector(corpus.action, actions())
+    kept = kept or Kept((), ())
+    return vector(corpus.state, states(), kept.state), vector(corpus.action, actions(), kept.action)
 
 
 def _reached(source: Source, starts: Int[np.ndarray, " start"]) -> Bool[np.ndarray, " rows"]:

@@ -103,7 +103,8 @@ class Objective(nn.Module):
         afresh = batch._replace(fresh=torch.ones_like(batch.fresh))
         scenes, _ = self._scenes(afresh, slice(None), prefix, batch.noise.scene[:, 0])
         chunk, true = targets.chunks[0], decode(targets.packed["3d"][0], targets.packings["3d"])
-        return Foresight(self.decoder(scenes[chunk], targets.views), true, batch.images[chunk, targets.views])
+        predicted = self.decoder(scenes[chunk, : len(true)], targets.views)
+        return Foresight(predicted, true, batch.images[chunk, targets.views])
 
     def scene_errors(
         self, scenes: Float[Tensor, "member frame slot width"], targets: Targets

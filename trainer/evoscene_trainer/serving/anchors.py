@@ -40,14 +40,14 @@ class Anchors:
         sums: dict[str, Any] = defaultdict(float)
         counts: dict[str, int] = defaultdict(int)
         for episode in episodes:
-            for moment in recording.moments(episode):
-                for term, features in self._targets(episode, moment):
+            for frame, _ in recording.starts(episode):
+                for term, features in self._targets(episode, frame):
                     sums[term], counts[term] = sums[term] + features.double(), counts[term] + 1
         self._means = {term: (total / counts[term]).float() for term, total in sums.items()}
 
     @torch.no_grad()
     def add(self, episode: Episode, moment: Moment, chunk: Chunk) -> None:
-        for term, true in self._targets(episode, moment):
+        for term, true in self._targets(episode, moment.frame):
             distance = F.smooth_l1_loss if term == "geo" else F.l1_loss
             for name, answer in {**self._answers(term, moment, chunk), "position_mean": self._means[term]}.items():
                 error = distance(answer.float().cpu().expand_as(true), true).item()
@@ -81,9 +81,9 @@ class Anchors:
             future = model.predictor(state, chunk.scene, recorded)[0]
             return {"model": model.decoder(future, views), "current_scene": now}
 
-    def _targets(self, episode: Episode, moment: Moment) -> Iterator[tuple[str, Features]]:
+    def _targets(self, episode: Episode, start: int) -> Iterator[tuple[str, Features]]:
         store, first = self._store, self._store.index.first_row[episode.name]
-        now, *later = target_rows(moment.frame, episode.length - 1, self._spec.architecture.key_frames).tolist()
+        now, *later = target_rows(start, episode.length - 1, self._spec.architecture.key_frames).tolist()
         views = [store.views.index(view) for view in self._views]
         columns = {term: self._columns.get("depth" if term == "geo" else "3d") for term in ("rep", "pred", "geo")}
         for term, column in columns.items():

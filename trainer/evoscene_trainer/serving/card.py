@@ -1,10 +1,12 @@
 """The model card."""
 
 import json
+from pathlib import Path
 
 from evoscene_trainer.run import RunRecord
 
 OFFICIAL_OWNERS = ("robbyant/", "Qwen/")  # Any other `init.weights` could be a local path.
+NON_COMMERCIAL = "license: cc-by-nc-4.0"
 
 CARD = """\
 ---
@@ -16,7 +18,8 @@ tags: [evoscene, vision-language-action]
 # An EvoScene-VLA policy
 
 The VLM, the scene slots and the action expert of a run of [EvoScene-VLA](https://arxiv.org/abs/2605.21862): {size:,}
-weights after {step:,} steps. This card reports no success rate. Try the policy in simulation or at low speed first.
+weights after {step:,} steps{unfinished}. This card reports no success rate.
+Try the policy in simulation or at low speed first.
 
 ```
 evoscene-policy serve THIS_REPOSITORY_OR_FOLDER
@@ -39,7 +42,7 @@ def model_card(run: RunRecord, step: int, size: int) -> str:
     """Names come from datasets, so they appear only as JSON strings in a code block, where they stay text."""
     spec, start = run.policy, run.config.init.weights
     teachers = {teacher.name: teacher.licence for teacher in run.teachers.values()}
-    non_commercial = any("BY-NC" in licence.upper() for licence in teachers.values())
+    non_commercial, planned = run.is_non_commercial, run.length
     facts = {
         "robot": spec.robot,
         "frames/s": spec.fps and round(spec.fps, 2),
@@ -53,10 +56,15 @@ def model_card(run: RunRecord, step: int, size: int) -> str:
     }
     lines = (f"  {json.dumps(key)}: {json.dumps(value, ensure_ascii=False)}" for key, value in facts.items())
     return CARD.format(
-        licence="license: cc-by-nc-4.0\n" if non_commercial else "",
+        licence=f"{NON_COMMERCIAL}\n" if non_commercial else "",
         warning=" **A teacher is non-commercial, so treat this policy as non-commercial.**" if non_commercial else "",
         size=size,
         step=step,
+        unfinished=f", of the {planned:,} that were planned" if planned and step < planned else "",
         spacing=spec.architecture.spacing,
         facts="{\n" + ",\n".join(lines) + "\n}",
     )
+
+
+def says_non_commercial(card: Path) -> bool:
+    return card.is_file() and NON_COMMERCIAL.encode() in card.read_bytes()

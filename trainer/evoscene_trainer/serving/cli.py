@@ -19,6 +19,7 @@ app = typer.Typer(
 Where = Annotated[str, typer.Argument(metavar="POLICY", help="An exported folder, a Hub id, or a run.")]
 Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. Default: the GPU, if there is one.")]
 Compile = Annotated[bool, typer.Option(help="On a GPU: a slower start, and faster chunks.")]
+Step = Annotated[str | None, typer.Option(metavar="N|best", help="Which checkpoint of a run. Default: the newest.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**32, metavar="N", help="Decides the sampler's noise.")]
 
 
@@ -28,12 +29,16 @@ def export(
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder.")],
     push: Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="Also upload it to the Hub.")] = None,
     public: Annotated[bool, typer.Option("--public", help="Let everyone see it there. Default: private.")] = False,
+    step: Step = None,
 ) -> None:
-    """Write the newest checkpoint's policy, with nothing that only training needs."""
+    """Write a checkpoint's policy, with nothing that only training needs."""
     from evoscene_trainer.serving.export import export_run, push_to_hub
 
     with plain_errors():
-        print(f"Exported step {export_run(run, out).step} of {run} to {out}.")
+        exported = export_run(run, out, step)
+        print(f"Exported step {exported.step} of {run} to {out}.")
+        if exported.step < (exported.planned_steps or 0):
+            print(f"That is short of the {exported.planned_steps:,} steps that the run was planned for.")
         if push:
             print(f"Pushed to {push_to_hub(out, push, public)}.")
 
@@ -89,6 +94,7 @@ def evaluate(
     out: Annotated[Path, typer.Option(metavar="FOLDER", help="For the report and its plots.")] = Path("evaluation"),
     episodes: Annotated[int | None, typer.Option(min=1, metavar="N", help="At most this many. Default: all.")] = None,
     trained_too: Annotated[bool, typer.Option("--trained-too", help="Also replay training episodes.")] = False,
+    step: Step = None,
     device: Device = None,
     compile: Compile = True,
     seed: Seed = 0,
@@ -99,6 +105,14 @@ def evaluate(
     with plain_errors():
         print(
             evaluate_policy(
-                policy, store, out, most=episodes, trained_too=trained_too, device=device, compile=compile, seed=seed
+                policy,
+                store,
+                out,
+                most=episodes,
+                trained_too=trained_too,
+                step=step,
+                device=device,
+                compile=compile,
+                seed=seed,
             )
         )

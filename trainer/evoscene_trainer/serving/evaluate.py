@@ -13,11 +13,12 @@ from evoscene_trainer.sealed import write_whole
 from evoscene_trainer.serving.anchors import Anchors
 from evoscene_trainer.serving.loading import open_with_origin
 from evoscene_trainer.serving.plots import Trace, plot_episode, plot_summary
-from evoscene_trainer.serving.replay import Recording, unseen_episodes
+from evoscene_trainer.serving.replay import Recording
 from evoscene_trainer.serving.scores import Scores
 
 REPORT, SUMMARY_PLOT, EPISODE_PLOT = "report.json", "summary.png", "episode.png"
 REPORT_VERSION = 1
+BASELINES = {"position_mean": "each position's mean", "current_scene": "assuming that nothing moves"}
 
 
 def evaluate_policy(
@@ -30,14 +31,16 @@ def evaluate_policy(
     device: str | None,
     compile: bool,
     seed: int,
+    step: str | None = None,
 ) -> str:
     """Writes the report and its plots, and returns the summary."""
     out, store = out.expanduser(), open_store(location)
     if out.is_file() or (out.exists() and {p.name for p in out.iterdir()} - {REPORT, SUMMARY_PLOT, EPISODE_PLOT}):
         raise EvoSceneError(f"{out} holds something other than an evaluation. Give another --out.")
-    policy, training, run = open_with_origin(where, device, compile)
-    recording, unseen = Recording(store, policy.spec, training.instruction), unseen_episodes(store, training.stores)
-    usable = [e for e in (store.episodes if trained_too else unseen) if next(recording.moments(e), None)]
+    policy, training, run = open_with_origin(where, device, compile, step)
+    recording = Recording(store, policy.spec, training.instruction)
+    seen = recording.seen(training.stores)
+    usable = [e for e in store.episodes if (trained_too or e.name not in seen) and any(recording.starts(e))]
     if not usable:
         raise EvoSceneError(
             f"{store.folder} has no usable episode that the policy was not trained on. Give a store of other episodes, "
@@ -65,7 +68,9 @@ def evaluate_policy(
     report = {
         "format_version": REPORT_VERSION,
         "episodes": [episode.name for episode in episodes],
-        "trained_on": len({episode.name for episode in episodes} - {episode.name for episode in unseen}),
+        "step": run.step if run else None,
+        "trained_on": sum(episode.name in seen for episode in episodes),
+        "known_by_content": all(trained.marks is not None for trained in training.stores),
         "chunks": scores.chunks,
         **scores.report(),
         "anchors": anchors.report() if anchors else None,
@@ -80,7 +85,8 @@ def evaluate_policy(
 
 
 def _summary(report: Mapping[str, Any]) -> Iterator[str]:
-    seen = f"{report['trained_on']} of them TRAINED ON" if report["trained_on"] else "all held out"
+    unseen = "all held out" if report["known_by_content"] else "none of them in the shards that it was trained on"
+    seen = f"{report['trained_on']} of them TRAINED ON" if report["trained_on"] else unseen
     yield f"{report['chunks']:,} chunks of {len(report['episodes']):,} episodes, {seen}. In the robot's units:\n"
     columns = {
         "error": report["action_error"]["carried"],
@@ -97,6 +103,11 @@ def _summary(report: Mapping[str, Any]) -> Iterator[str]:
     yield f"\nscene_mismatch: {mismatch or 'no prior was carried'}"
     for term, answers in (report["anchors"] or {}).items():
         yield f"{term}: " + ", ".join(f"{name} {_figure(errors['mean'])}" for name, errors in answers.items())
+        for name, meaning in BASELINES.items():
+            if name in answers and answers["model"]["mean"] >= answers[name]["mean"]:
+                yield f"  The model's {term} is no better than {meaning}, which needs no learning."
+    if not report["known_by_content"]:
+        yield "Format 1 knows training episodes by their shards alone. A subset or a renamed copy would pass as new."
 
 
 def _figure(value: float | None) -> str:

@@ -1,4 +1,4 @@
-"""From a run's newest checkpoint to a folder that holds the policy alone, and from there to the Hub."""
+"""From a run's checkpoint to a folder that holds the policy alone, and from there to the Hub."""
 
 import shutil
 import tempfile
@@ -8,6 +8,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from evoscene_schemas.errors import EvoSceneError
+from evoscene_schemas.retry import first_line, retrying
 from evoscene_trainer.sealed import PARTIAL, file_checksum, flush, write_sealed
 from evoscene_trainer.serving.card import model_card
 from evoscene_trainer.serving.format import (
@@ -25,7 +26,7 @@ from evoscene_trainer.serving.format import (
 from evoscene_trainer.serving.loading import halve, read_run
 
 
-def export_run(run: Path, out: Path) -> Exported:
+def export_run(run: Path, out: Path, step: str | None = None) -> Exported:
     """`out` appears whole or not at all. One that already holds this very export is left as it is."""
     out = out.expanduser().resolve()
     taken = out.exists() and (out.is_file() or any(out.iterdir()))
@@ -36,7 +37,7 @@ def export_run(run: Path, out: Path) -> Exported:
     with tempfile.TemporaryDirectory(PARTIAL, f".{out.name}.", out.parent) as scratch:
         draft = Path(scratch, "policy")
         draft.mkdir()
-        exported = _write(run, draft)
+        exported = _write(run, step, draft)
         if not taken:
             draft.replace(out)
         elif any(file_checksum(out / name) != file_checksum(draft / name) for name in (CONFIG, *CHECKED)):
@@ -44,8 +45,8 @@ def export_run(run: Path, out: Path) -> Exported:
     return exported
 
 
-def _write(run: Path, folder: Path) -> Exported:
-    trained = read_run(run)
+def _write(run: Path, step: str | None, folder: Path) -> Exported:
+    trained = read_run(run, step)
     spec, network = trained.record.policy, trained.model.policy
     config = trained.record.config
     # Training rounded the matrices so at every use. It never rounded a sum with LoRA's, whose small changes would go.
@@ -70,6 +71,7 @@ def _write(run: Path, folder: Path) -> Exported:
         policy=spec.model_dump(mode="json", exclude=set(Statistics.model_fields)),
         training=Training.of(trained.record),
         checksums={name: file_checksum(folder / name) for name in CHECKED},
+        planned_steps=trained.record.length,
     )
     write_sealed(folder / CONFIG, exported)
     for name in FILES:
@@ -83,7 +85,8 @@ def push_to_hub(folder: Path, repo: str, public: bool) -> str:
     from huggingface_hub.utils import httpx
 
     api = HfApi()
-    try:
+
+    def upload() -> str:
         address = api.create_repo(repo, private=not public, exist_ok=True)
         if not public and not api.repo_info(address.repo_id).private:
             raise EvoSceneError(f"{repo} exists and is public. Pass --public to upload there, or give another name.")
@@ -93,10 +96,13 @@ def push_to_hub(folder: Path, repo: str, public: bool) -> str:
             allow_patterns=list(FILES),
             commit_message="Add an EvoScene policy",
         )
-    except (httpx.HTTPError, errors.HFValidationError, errors.OfflineModeIsEnabled) as error:
-        cause = str(error).strip().partition("\n")[0]
+        return str(address)
+
+    try:
+        return retrying(repo, upload, unanswered_tries=1)
+    except (httpx.HTTPError, errors.HFValidationError, OSError, RuntimeError) as error:  # Xet raises the last two.
+        cause = first_line(error)
         raise EvoSceneError(
             f"The Hub did not take {repo} ({cause}). The export in {folder} is complete. Check the name, log in with "
             "`hf auth login`, and run the same command again."
         ) from None
-    return str(address)

@@ -1,17 +1,20 @@
 """What an exported policy's folder holds. No file is a pickle, and none names a local path."""
 
+from pathlib import Path
 from typing import Any, Literal
 
-import xxhash
-
-from evoscene_schemas.manifest import FRAMES
+from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.record import Record
+from evoscene_trainer.config import Normalisation
+from evoscene_trainer.policy.spec import PolicySpec
 from evoscene_trainer.policy.vectors import Vector
-from evoscene_trainer.run import RunRecord
+from evoscene_trainer.run import RunRecord, TrainedOn
+from evoscene_trainer.sealed import file_checksum, read_sealed
 
 CONFIG, CARD = "config.json", "README.md"
 WEIGHTS, STATISTICS, TOKENIZER = CHECKED = ("model.safetensors", "statistics.json", "tokenizer.json")
 FILES = (*CHECKED, CONFIG, CARD)
+REMEDY = "Export or download the policy again."
 
 
 class Statistics(Record):
@@ -19,26 +22,24 @@ class Statistics(Record):
     action: Vector
 
 
-class TrainedOn(Record):
-    """Enough to tell a store's training episodes from its held-out ones, with no name given away."""
-
-    shards: tuple[str, ...]  # The start of each frames tar's SHA-256.
-    held_out: tuple[str, ...]  # By `name_hash`.
-
-
 class Training(Record):
-    """What serving and evaluating need to know of the run."""
+    """What serving, evaluating and further training need to know of the run."""
 
     precision: Literal["bf16", "fp32"]
     instruction: str | None  # The text column; None is the store's default.
     stores: tuple[TrainedOn, ...]
+    normalisation: Normalisation | None = None  # Format 1 does not say.
 
     @classmethod
     def of(cls, run: RunRecord) -> "Training":
-        stores = (TrainedOn(shards=p.shards[FRAMES], held_out=tuple(map(name_hash, p.held_out))) for p in run.stores)
         config, texts = run.config, {pin.instruction for pin in run.stores}
         instruction = config.data.instruction or (texts.pop() if len(texts) == 1 else None)
-        return cls(precision=config.runtime.precision, instruction=instruction, stores=tuple(stores))
+        return cls(
+            precision=config.runtime.precision,
+            instruction=instruction,
+            stores=run.trained_on,
+            normalisation=config.data.normalisation,
+        )
 
 
 class Exported(Record):
@@ -48,7 +49,23 @@ class Exported(Record):
     policy: dict[str, Any]  # A PolicySpec, less its Statistics.
     training: Training
     checksums: dict[str, str]  # Of the CHECKED files.
+    planned_steps: int | None = None
 
 
-def name_hash(episode: str) -> str:
-    return xxhash.xxh3_64_hexdigest(episode.encode())
+def read_export(folder: Path) -> tuple[Exported, PolicySpec]:
+    """After checking every byte."""
+    if not (folder / CONFIG).is_file():
+        raise EvoSceneError(f"{folder} is neither a policy nor a run. Give the OUT of `evoscene-policy export`.")
+    exported = read_sealed(folder / CONFIG, Exported, REMEDY)
+    for name in CHECKED:
+        if not (folder / name).is_file() or file_checksum(folder / name) != exported.checksums.get(name):
+            raise EvoSceneError(f"{folder / name} is missing or damaged. {REMEDY}")
+    try:
+        statistics = Statistics.model_validate_json((folder / STATISTICS).read_bytes())
+        return exported, PolicySpec.model_validate(exported.policy | dict(statistics))
+    except ValueError as error:
+        raise misfit(folder, error) from None
+
+
+def misfit(folder: Path, error: Exception) -> EvoSceneError:
+    return EvoSceneError(f"The files of {folder} do not fit together ({error}). {REMEDY}")

@@ -11,29 +11,17 @@ from torch import nn
 
 from evoscene_schemas.devices import check_compiler, choose_device, has_bf16
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_schemas.hub import is_hub_id
 from evoscene_trainer.assembly import Trained, load_trained
+from evoscene_trainer.fetching import fetch
+from evoscene_trainer.history import is_run_or_checkpoint
 from evoscene_trainer.lora import merge_adapters
 from evoscene_trainer.policy.agent import Policy
 from evoscene_trainer.policy.engine import WITHOUT_COMPILER, Engine, FusedEngine, GraphEngine, out_of_memory
 from evoscene_trainer.policy.network import PolicyNetwork
 from evoscene_trainer.policy.prompt import parse_tokenizer
 from evoscene_trainer.policy.spec import PolicySpec
-from evoscene_trainer.run import RECORD, RunFolder
-from evoscene_trainer.sealed import file_checksum, read_sealed
-from evoscene_trainer.serving.format import (
-    CHECKED,
-    CONFIG,
-    FILES,
-    STATISTICS,
-    TOKENIZER,
-    WEIGHTS,
-    Exported,
-    Statistics,
-    Training,
-)
+from evoscene_trainer.serving.format import FILES, TOKENIZER, WEIGHTS, Training, misfit, read_export
 
-REMEDY = "Export or download the policy again."
 Where = str | os.PathLike[str]
 
 
@@ -44,20 +32,22 @@ class Opened(NamedTuple):
 
 
 def open_policy(where: Where, device: str | None = None, compile: bool = True) -> Policy:
-    """`where` is an exported folder, a run, or OWNER/NAME[@REVISION] on the Hub.
+    """`where` is an exported folder, a run, one of its checkpoints, or OWNER/NAME[@REVISION] on the Hub.
 
     It takes the GPU, if there is one. `compile` matters only there.
     """
     return open_with_origin(where, device, compile).policy
 
 
-def open_with_origin(where: Where, device: str | None, compile: bool) -> Opened:
+def open_with_origin(where: Where, device: str | None, compile: bool, step: str | None = None) -> Opened:
     target, folder = choose_device(device), _locate(where)
+    if step and not is_run_or_checkpoint(folder):
+        raise EvoSceneError(f"{where} is not a run, so it has no steps to choose from. Leave out --step.")
     if compile and target.type == "cuda":
         check_compiler(target, WITHOUT_COMPILER)
     try:
-        if (folder / RECORD).exists():
-            run = _read_run_onto(folder, target)
+        if is_run_or_checkpoint(folder):
+            run = _read_run_onto(folder, step, target)
             network, spec, tokenizer = run.model.policy, run.record.policy, run.tokenizer
             training = Training.of(run.record)
         else:
@@ -78,20 +68,15 @@ def prepare_engine(network: PolicyNetwork, half_precision: bool, compile: bool) 
     return FusedEngine(network, half_precision)
 
 
-def read_run(path: Path) -> Trained:
+def read_run(path: Path, step: str | None = None) -> Trained:
     """On the CPU, with LoRA's adapters merged."""
-    folder = RunFolder(path)
-    if not (folder.path / RECORD).exists():
-        raise EvoSceneError(f"{path} is not a run: it has no {RECORD}. Give the --out of `evoscene-train`.")
-    if not folder.saved_steps():
-        raise EvoSceneError(f"{path} has no checkpoint yet. Let `evoscene-train` reach its first.")
-    run = load_trained(folder)
+    run = load_trained(path, step)
     merge_adapters(run.model.policy)
     return run
 
 
-def _read_run_onto(path: Path, device: torch.device) -> Trained:
-    run = read_run(path)
+def _read_run_onto(path: Path, step: str | None, device: torch.device) -> Trained:
+    run = read_run(path, step)
     if _runs_in_half(Training.of(run.record), device):
         halve(run.model.policy)  # First, since the fp32 weights would take twice the GPU's memory.
     run.model.to(device)
@@ -110,15 +95,8 @@ def halve(network: PolicyNetwork) -> None:
 
 
 def _read_export(folder: Path, device: torch.device) -> tuple[PolicyNetwork, PolicySpec, Training]:
-    if not (folder / CONFIG).is_file():
-        raise EvoSceneError(f"{folder} is neither a policy nor a run. Give the OUT of `evoscene-policy export`.")
-    exported = read_sealed(folder / CONFIG, Exported, REMEDY)
-    for name in CHECKED:
-        if not (folder / name).is_file() or file_checksum(folder / name) != exported.checksums.get(name):
-            raise EvoSceneError(f"{folder / name} is missing or damaged. {REMEDY}")
+    exported, spec = read_export(folder)
     try:
-        statistics = Statistics.model_validate_json((folder / STATISTICS).read_bytes())
-        spec = PolicySpec.model_validate(exported.policy | dict(statistics))
         with torch.device("meta"):
             network = PolicyNetwork(spec.architecture)
         if _runs_in_half(exported.training, device):
@@ -130,25 +108,10 @@ def _read_export(folder: Path, device: torch.device) -> tuple[PolicyNetwork, Pol
     except torch.OutOfMemoryError:  # A RuntimeError too, and no fault of the files.
         raise
     except (ValueError, RuntimeError, SafetensorError) as error:
-        raise EvoSceneError(f"The files of {folder} do not fit together ({error}). {REMEDY}") from None
+        raise misfit(folder, error) from None
     return network.requires_grad_(False).to(device), spec, exported.training
 
 
 def _locate(where: Where) -> Path:
-    if (path := Path(where).expanduser()).exists():
-        return path
-    remedy = "Give the OUT of `evoscene-policy export`, or OWNER/NAME on the Hub"
-    repo, _, revision = str(where).partition("@")
-    if not isinstance(where, str) or not is_hub_id(repo):
-        raise EvoSceneError(f"There is no folder {where}. {remedy}.")
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import httpx
-
-    try:
-        return Path(snapshot_download(repo, revision=revision or None, allow_patterns=list(FILES)))
-    except (httpx.HTTPError, OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise EvoSceneError(
-            f"There is no folder {where}, and the Hub gave no such model ({cause}). {remedy}; a private one needs "
-            "`hf auth login`."
-        ) from None
+    text = where if isinstance(where, str) else str(Path(where).expanduser().absolute())  # A Path is never a Hub id.
+    return fetch(text, FILES, "Give the OUT of `evoscene-policy export`, or OWNER/NAME on the Hub")

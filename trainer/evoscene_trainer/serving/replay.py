@@ -11,8 +11,9 @@ from evoscene_schemas.manifest import FRAMES, Episode
 from evoscene_schemas.mixing import Description, meaning_conflict, rate_conflict
 from evoscene_schemas.rows import phrasings
 from evoscene_schemas.store import Store
+from evoscene_trainer.data.split import Episodes
 from evoscene_trainer.policy.spec import PolicySpec
-from evoscene_trainer.serving.format import TrainedOn, name_hash
+from evoscene_trainer.run import TrainedOn, name_hash
 
 
 class Moment(NamedTuple):
@@ -26,17 +27,14 @@ class Moment(NamedTuple):
     actions: Float[np.ndarray, "step action"]  # Up to the horizon, or to the episode's end.
 
 
-def unseen_episodes(store: Store, trained_on: Sequence[TrainedOn]) -> list[Episode]:
-    """Leaves out an episode if a shard of it was trained on, unless the run held it out."""
+def _seen_by_shard(store: Store, trained: TrainedOn) -> set[str]:
+    """For a policy with no marks: the episodes of its shards, less those that the run held out."""
     names = {name_hash(episode.name) for episode in store.episodes}
     shards = {shard.tars[FRAMES].sha256[:16]: shard for shard in store.manifest.shards}
-    seen: set[str] = set()
-    for trained in trained_on:
-        held_out, shared = set(trained.held_out), [shards[start] for start in trained.shards if start in shards]
-        if len(shared) < len(trained.shards) and held_out & names:
-            shared = list(shards.values())  # The same episodes, built again into other shards.
-        seen |= {piece.episode for s in shared for piece in s.pieces if name_hash(piece.episode) not in held_out}
-    return [episode for episode in store.episodes if episode.name not in seen]
+    held_out, shared = set(trained.held_out), [shards[start] for start in trained.shards if start in shards]
+    if len(shared) < len(trained.shards) and held_out & names:
+        shared = list(shards.values())  # The same episodes, built again into other shards.
+    return {piece.episode for s in shared for piece in s.pieces if name_hash(piece.episode) not in held_out}
 
 
 class Recording:
@@ -50,25 +48,37 @@ class Recording:
         self._text_codes, self._texts = index.texts(instruction or store.settings.instruction)
         self._starts = index.starts(self._shape.horizon)
 
+    def seen(self, trained_on: Sequence[TrainedOn]) -> set[str]:
+        """The episodes that the policy was trained on, whatever their names and shards are now."""
+        store = self._store
+        episodes = Episodes({e.name: store.index.rows_of(e) for e in store.episodes}, (), self._state, self._action)
+        found = (_seen_by_shard(store, own) if own.marks is None else episodes.marked(own.marks) for own in trained_on)
+        return set().union(*found)
+
+    def starts(self, episode: Episode) -> Iterator[tuple[int, int]]:
+        """Each chunk's frame and its place in its chain. A new chain begins after each unusable stretch."""
+        usable, frame, place = self._starts[self._store.index.rows_of(episode)], 0, 0
+        while frame < len(usable):
+            if usable[frame]:
+                yield frame, place
+                frame, place = frame + self._shape.spacing, place + 1
+            else:
+                frame, place = frame + 1, 0
+
     def moments(self, episode: Episode) -> Iterator[Moment]:
-        """A chain begins at the first usable frame, and a new one after each unusable stretch."""
-        store, rows = self._store, self._store.index.rows_of(episode)
-        row, place, size = rows.start, 0, store.settings.image_size
-        while row < rows.stop:
-            if not self._starts[row]:
-                row, place = row + 1, 0
-                continue
+        store, rows, size = self._store, self._store.index.rows_of(episode), self._store.settings.image_size
+        for frame, place in self.starts(episode):
+            row = rows.start + frame
             pixels = np.empty((len(store.views), size, size, 3), np.uint8)
             store.read_images(row, pixels)
             yield Moment(
-                frame=row - rows.start,
+                frame=frame,
                 place=place,
                 images={view: pixels[store.views.index(view)] for view in self._views},
                 state=self._state[row],
                 instruction=phrasings(self._texts[self._text_codes[row]])[0],
                 actions=self._action[row : min(row + self._shape.horizon, rows.stop)],
             )
-            row, place = row + self._shape.spacing, place + 1
 
 
 def _check_fit(store: Store, spec: PolicySpec) -> None:
