@@ -1,10 +1,15 @@
+import base64
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import xxhash
 from PIL import Image
 
 from evoscene_schemas import open_store
+from evoscene_schemas.store import Store
+from evoscene_trainer.data.split import Episodes
 from evoscene_trainer.run import RunFolder
 from evoscene_trainer.serving.replay import Recording
 from tests.serving.helpers import CAMERAS, KEY_FRAMES, policy_command
@@ -73,6 +78,34 @@ def test_training_episodes_stay_out_even_when_the_store_was_built_again(exported
     report, said = evaluate(exported, tmp_path / "again", tmp_path / "out", "--trained-too")
     assert (len(report["episodes"]), report["trained_on"]) == (5, 3)
     assert "3 of them TRAINED ON" in said
+
+
+def test_training_episodes_are_known_renamed_trimmed_and_through_later_training(exported, truth, held_out, tmp_path):
+    seen = [episode for name, episode in truth.items() if name not in held_out]
+    trimmed = replace(seen[1], images=seen[1].images[:-2], state=seen[1].state[:-2], action=seen[1].action[:-2])
+    others = [random_episode(14, seed=60), seen[2], truth[held_out[0]], trimmed, random_episode(14, seed=61)]
+    names = list(write_store(tmp_path / "other", others, key_frames=KEY_FRAMES))
+    assert evaluate(exported, tmp_path / "other", tmp_path / "out")[0]["episodes"] == names[::2]
+
+    write_store(tmp_path / "more", others[:1], key_frames=KEY_FRAMES)
+    run([tmp_path / "more"], tmp_path / "next", 1, {"init.weights": str(exported)})
+    report, _ = evaluate(tmp_path / "next", tmp_path / "other", tmp_path / "out", "--step", "1")
+    assert (report["episodes"], report["step"]) == (names[2::2], 1)
+
+
+def test_the_marks_that_policies_keep_stay_the_same():
+    state, action = np.float32([[1], [2]]), np.float32([[0], [0]])
+    factor, bits = xxhash.xxh3_64_intdigest(b"0") | 1, 3 * 0x3F800000 + 0x40000000
+    expected = (factor * bits % 2**64).to_bytes(8, "little") * 8
+    assert base64.b64decode(Episodes({"only": slice(0, 2)}, (), state, action).marks(())) == expected
+
+
+def test_only_the_replayed_frames_are_decoded(trained, root, tmp_path, monkeypatch):
+    read_images, rows = Store.read_images, []
+    monkeypatch.setattr(Store, "read_images", lambda s, row, out: (rows.append(row), read_images(s, row, out)))
+    report, said = evaluate(trained, root / "store", tmp_path, "--episodes", "1")
+    assert len(rows) == report["chunks"] == 4
+    assert "rep is no better than each position's mean" in said  # After three steps of training.
 
 
 def test_another_teachers_features_are_not_taken_as_targets(trained, tmp_path):

@@ -16,13 +16,20 @@ from evoscene_trainer.policy.engine import Engine
 from evoscene_trainer.run import RunFolder
 from evoscene_trainer.serving.card import model_card
 from evoscene_trainer.serving.loading import open_policy, prepare_engine
-from tests.serving.helpers import observation, policy_command
+from tests.serving.helpers import KEY_FRAMES, observation, policy_command
 from tests.support.commands import contents, flip_bit
 from tests.support.hub import Repo, fake_hub
-from tests.support.stores import FakeEpisode, write_store
+from tests.support.stores import TEACHERS, FakeEpisode, random_episode, write_store
 from tests.trainer.helpers import begun, run, saved_tensors, seeded_checkpoint
 
-FILES = {"README.md", "config.json", "model.safetensors", "statistics.json", "tokenizer.json"}
+FILES = {
+    "training-heads.safetensors",
+    "README.md",
+    "config.json",
+    "model.safetensors",
+    "statistics.json",
+    "tokenizer.json",
+}
 
 
 def two_chunks(policy):
@@ -36,7 +43,7 @@ def as_trained(run):
 
 
 def test_an_export_holds_the_policy_and_nothing_of_training(exported, trained):
-    assert set(contents(exported)) == FILES
+    assert set(contents(exported)) == {*FILES, "training-heads.safetensors"}
     weights, saved = load_file(exported / "model.safetensors"), saved_tensors(trained, 3)
     assert {name.partition(".")[0] for name in weights} == {
         "vision",
@@ -159,7 +166,7 @@ def test_a_newer_format_and_wrong_places_are_refused(trained, exported, tmp_path
     for where, device, message in [
         (tmp_path / "newer", "cpu", "format version 99"),
         (tmp_path, "cpu", "neither a policy nor a run"),
-        (tmp_path / "absent", "cpu", "There is no folder"),
+        (tmp_path / "absent", "cpu", "does not exist"),
         (exported, "gpu", "device gpu cannot be used"),
     ]:
         with pytest.raises(EvoSceneError, match=message):
@@ -183,10 +190,22 @@ def test_a_push_is_private_and_loads_back(trained, policy, tmp_path):
         (tmp_path / "out/notes.txt").write_text("mine")
         policy_command("export", trained, tmp_path / "out", "--push", "me/policy")
         assert hub.repos["models/me/policy"].private
-        assert set(hub.repos["models/me/policy"].files) - {".gitattributes"} == FILES
+        assert set(hub.repos["models/me/policy"].files) - {".gitattributes"} == {*FILES, "training-heads.safetensors"}
         assert np.array_equal(two_chunks(open_policy("me/policy", "cpu")), two_chunks(policy))
         with pytest.raises(EvoSceneError, match="the Hub gave no such model"):
             open_policy("me/absent")
+        run([trained.parent / "store"], tmp_path / "next", 1, {"init.weights": "me/policy"})
+        assert RunFolder(tmp_path / "next").read().policy.action == policy.spec.action
+
+
+def test_a_licence_passes_to_a_policy_that_starts_from_these_weights(root, truth, tmp_path):
+    teachers = [TEACHERS[0].replace(licence="CC BY-NC 4.0"), TEACHERS[1]]
+    write_store(tmp_path / "store", [random_episode(9)], key_frames=KEY_FRAMES, teachers=teachers)
+    run([tmp_path / "store"], tmp_path / "first", 1)
+    policy_command("export", tmp_path / "first", tmp_path / "policy")
+    run([root / "store"], tmp_path / "second", 1, {"init.weights": str(tmp_path / "policy")})
+    policy_command("export", tmp_path / "second", tmp_path / "next")
+    assert "license: cc-by-nc-4.0" in (tmp_path / "next/README.md").read_text()
 
 
 def test_a_public_repository_takes_a_push_only_when_asked(trained, tmp_path):
@@ -197,4 +216,4 @@ def test_a_public_repository_takes_a_push_only_when_asked(trained, tmp_path):
         assert "is public" in policy_command(*push, fails=True)
         assert not repo.files
         policy_command(*push, "--public")
-        assert set(repo.files) == FILES
+        assert set(repo.files) == {*FILES, "training-heads.safetensors"}

@@ -139,6 +139,22 @@ def test_the_grouped_layout_has_room_for_any_robot():
     assert found == (*range(14), 16, 17, 14, 18, 15, 19)
 
 
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("j j j j j j grip j j j j j j grip", (*range(6), 14, *range(7, 13), 15)),
+        ("right_j right_j left_j left_j left_grip right_grip torso speed", (7, 8, 0, 1, 14, 15, 30, 31)),
+        ("j j j j j j j grip", (*range(7), 14)),
+        ("j j j j j j j j grip grip", (*range(8), 14, 15)),
+        ("j j j j j j j j grip j grip", (*range(7), 30, 14, 7, 15)),
+    ],
+)
+def test_each_arm_has_its_own_seven_places(names, expected):
+    kinds = {"grip": "gripper", "speed": "velocity"}
+    dimensions = [Dimension(name=name, kind=kinds.get(name.split("_")[-1], "position")) for name in names.split()]
+    assert places(dimensions, "arms") == expected
+
+
 def test_instructions_are_drawn_from_the_episodes_list(tmp_path):
     episode = random_episode(9, instruction=PHRASING_SEPARATOR.join(["a", "bb", "ccc"]))
     write_store(tmp_path / "store", [episode], key_frames=KEY_FRAMES)

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_trainer.run import RunFolder
 from evoscene_trainer.serving.export import export_run
+from evoscene_trainer.serving.loading import open_policy
 from tests.support.stores import random_episode, write_store
 from tests.trainer.helpers import KEY_FRAMES, metrics, run, saved_tensors, seeded_checkpoint
 from tests.trainer.processes import launch
@@ -32,27 +33,24 @@ def spec_of(out):
     return RunFolder(out).read().policy
 
 
-def test_the_first_batch_has_the_loss_of_the_weights(store, tmp_path):
-    """With no prior to differ, the source's own next step is the very batch that validation reads too."""
-    run([store], tmp_path / "run", 12, SIZES)
-    export_run(tmp_path / "run", tmp_path / "policy")
-    for origin in ("run", "policy"):
-        (line,) = run([store], tmp_path / f"from-{origin}", 1, STILL | {"init.weights": str(tmp_path / origin)})
-        assert line["val/action_error"] == pytest.approx(metrics(tmp_path / "run")[-1]["val/action_error"], rel=1e-6)
-    assert metrics(tmp_path / "from-run")[0]["val/loss"] == pytest.approx(metrics(tmp_path / "run")[-1]["val/loss"])
+@pytest.mark.parametrize("origin", ["run", "policy"])
+def test_the_first_batch_has_the_losses_of_the_source(store, source, tmp_path, origin):
+    """Validation reads the same batch, with the same noise, in every run."""
+    (line,) = run([store], tmp_path / "new", 1, STILL | {"init.weights": str(source / origin)})
+    expected = {key: value for key, value in metrics(source / "run")[-1].items() if key.startswith("val/")}
+    assert "val/loss/act_fm" in expected
+    assert {key: line[key] for key in expected} == pytest.approx(expected, rel=1e-6)
 
 
-def test_an_export_without_slots_gives_its_run_s_act_fm(store, tmp_path):
-    base = {"model.slots": 0}
-    expected = run([store], tmp_path / "run", 12, base)[-1]["val/loss/act_fm"]
-    export_run(tmp_path / "run", tmp_path / "policy")
-    (line,) = run([store], tmp_path / "new", 1, base | STILL | {"init.weights": str(tmp_path / "policy")})
-    assert line["val/loss/act_fm"] == pytest.approx(expected, rel=1e-6)
-
-
-def test_an_export_gives_the_same_first_act_fm_as_its_run(store, source, tmp_path):
-    first = [run([store], tmp_path / o, 1, {"init.weights": str(source / o)})[0] for o in ("run", "policy")]
-    assert first[1]["loss/act_fm"] == pytest.approx(first[0]["loss/act_fm"], rel=1e-6)
+def test_an_export_without_its_training_heads_serves_and_starts_a_run(store, source, tmp_path, capsys):
+    policy = shutil.copytree(source / "policy", tmp_path / "policy")
+    (policy / "training-heads.safetensors").write_bytes(b"damaged")
+    with pytest.raises(EvoSceneError, match=r"training-heads\.safetensors is missing or damaged"):
+        run([store], tmp_path / "new", 1, {"init.weights": str(policy)})
+    (policy / "training-heads.safetensors").unlink()
+    assert open_policy(policy, "cpu").spec == spec_of(source / "run")
+    run([store], tmp_path / "new", 1, {"init.weights": str(policy)})
+    assert "Newly initialised: predictor.*" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("origin", "step"), [("run", 12), ("policy", 12), ("run/checkpoints/step-000006", 6)])
@@ -87,14 +85,14 @@ def test_lora_goes_on_top_and_is_kept_or_merged(store, source, tmp_path, rank):
 
 
 def test_more_data_keep_the_statistics_as_far_as_they_fit(source, tmp_path, capsys):
-    episodes = [random_episode(20, seed=seed) for seed in (50, 51)]
-    episodes[0].action[3, 2] = 1000
+    episodes = [random_episode(20 + 3 * seed, seed=seed) for seed in (1, 2)]
+    episodes[0].action[3, 2] = 4
     write_store(tmp_path / "more", episodes, key_frames=KEY_FRAMES)
     run([tmp_path / "more"], tmp_path / "kept", 1, {"init.weights": str(source / "policy")})
     before, now = spec_of(source / "run"), spec_of(tmp_path / "kept")
     assert (now.state, now.action.centre) == (before.state, before.action.centre)
     assert np.flatnonzero(np.subtract(now.action.spread, before.action.spread)).tolist() == [2]
-    assert now.action.spread[2] == pytest.approx((1000 - before.action.centre[2]) / 5)
+    assert now.action.spread[2] == pytest.approx((4 - before.action.centre[2]) / 5)
     assert f"does not suit these data: action {now.action.dimensions[2].name}." in capsys.readouterr().out
     run([tmp_path / "more"], tmp_path / "new", 1, {"init.weights": str(source / "policy"), "init.statistics": "new"})
     states = np.concatenate([episode.state for episode in episodes])
@@ -148,7 +146,10 @@ def test_a_fine_tune_of_lingbot_vla_keeps_its_statistics(store, tmp_path):
     table = {f"{key}.{part}.position": parts[part] for key in ("action", "observation.state") for part in parts}
     (tmp_path / "assets").mkdir()
     (tmp_path / "assets/stats.json").write_text(json.dumps({"norm_stats": table, "count": 1}))
-    run([store], tmp_path / "new", 1, settings)
+    with pytest.raises(EvoSceneError, match="have 2 grippers, and the stores 0"):
+        run([store], tmp_path / "new", 1, settings)
+    write_store(tmp_path / "store", [random_episode(20)], key_frames=KEY_FRAMES, kinds={6: "gripper", 13: "gripper"})
+    run([tmp_path / "store"], tmp_path / "new", 1, settings)
     action = spec_of(tmp_path / "new").action
     lowest = [-12, -11, -10, -9, -8, -7, -3, -6, -5, -4, -3, -2, -1, -5]
     assert np.subtract(action.centre, action.spread) == pytest.approx(lowest)

@@ -1,8 +1,10 @@
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,7 +17,7 @@ from evoscene_trainer.optimizer import learning_rate
 from evoscene_trainer.overrides import override, parse_assignments, preset, read_file
 from evoscene_trainer.presets import PRESETS
 from evoscene_trainer.run import RunFolder
-from tests.trainer.helpers import metrics
+from tests.trainer.helpers import metrics, run
 
 YAML = (
     "# Mine\noptimizer:\n  learning_rate: 3e-5\nmodel.key_frames: [10, 20]\ndata:\n  state: 'on'\ninit.weights: null\n"
@@ -52,7 +54,7 @@ def test_files_as_people_save_them_equal_the_command_line(tmp_path, text, encodi
         ("horizon=5", "Did you mean model.horizon?"),
         ("batch.lanes=0", "batch.lanes cannot be '0'"),
         ("optimizer.learning_rate=inf", "finite"),
-        ("data.layout=joined", "'flat' or 'grouped'"),
+        ("data.layout=joined", "'flat', 'grouped' or 'arms'"),
         ("backbone.kv_heads=3", "multiple of kv_heads"),
         ("steps", "KEY=VALUE"),
     ],
@@ -64,7 +66,13 @@ def test_a_bad_setting_is_named(assignment, message):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("seed: [", "neither YAML nor JSON"), ("- 1", "no settings"), ("log: {every: 1}\nlog.every: 2", "twice")],
+    [
+        ("seed: [", "neither YAML nor JSON"),
+        ("- 1", "no settings"),
+        ("log: {every: 1}\nlog.every: 2", "twice"),
+        ("init:\n  weights:  # /data/lingbot", "gives init.weights no value"),
+        ("steps: 5\nepochs: 2", "both steps and epochs"),
+    ],
 )
 def test_a_bad_file_is_named(tmp_path, text, message):
     (tmp_path / "bad.yaml").write_text(text)
@@ -95,6 +103,72 @@ def test_the_command_saves_its_settings_and_continues_from_them(store, tmp_path)
 
     board = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()
     assert [event.value for event in board.Scalars("loss/geo")] == pytest.approx([line["loss/geo"] for line in lines])
+    assert b"    batch.lanes: 2\n" in board.Tensors("settings/text_summary")[-1].tensor_proto.string_val[0]
+
+
+@pytest.fixture
+def typed(store, tmp_path, monkeypatch):
+    """The settings that a command line comes to."""
+
+    def settings(*arguments):
+        found = []
+        with monkeypatch.context() as patch:
+            patch.setattr("evoscene_trainer.train.train", lambda stores, out, config, typed: found.append(config))
+            result = CliRunner().invoke(app, [str(store), "--out", str(tmp_path / "run"), *map(str, arguments)])
+        assert result.exit_code == 0, result.output
+        return found[0]
+
+    return settings
+
+
+def test_the_later_of_two_lengths_wins(typed, tmp_path):
+    first, second = tmp_path / "first.yaml", tmp_path / "second.yaml"
+    first.write_text("steps: 2e4\nseed: 3\noptimizer:\n  # learning_rate: 1e-5\n")
+    second.write_text("epochs: 2")
+    assert typed("--config", first).steps == 20_000
+    both = typed("--config", first, "--config", second)
+    assert (both.steps, both.epochs, both.seed) == (None, 2, 3)
+    assert typed("--config", first, "--set", "epochs=1").steps is None
+    assert typed("--config", second, "--steps", "1.5e3").steps == 1500
+
+
+def test_a_preset_does_not_undo_what_a_continuing_run_was_told(typed, store, tmp_path):
+    run([store], tmp_path / "run", 2, {"checkpoint.keep": 100, "checkpoint.every": 1})
+    again = typed("--preset", "tiny")
+    assert (again.checkpoint.keep, again.steps) == (100, 200)
+    shutil.rmtree(tmp_path / "run/checkpoints/step-000002")
+    assert typed("--preset", "tiny").steps == 2
+    assert typed("--preset", "tiny", "--set", "checkpoint.keep=5").checkpoint.keep == 5
+
+
+def test_a_run_keeps_its_layout_when_the_default_changes(store, tmp_path):
+    run([store], tmp_path / "run", 1, {"data.layout": "grouped"})
+    run([store], tmp_path / "run", 2)
+    assert RunFolder(tmp_path / "run").read().config.data.layout == "grouped"
+
+
+def test_the_console_gives_the_validation_and_a_summary(store, tmp_path, capsys):
+    line = run([store], tmp_path / "run", 2, {"loss.pred": 0})[-1]
+    said = capsys.readouterr().out
+    assert "Starting from nothing" in said
+    assert f"Validation at step 2: loss {line['val/loss']:.4g} (act_fm {line['val/loss/act_fm']:.4g}," in said
+    assert re.search(r"Trained steps 1 to 2 in .*\nBest by val/loss/act_fm.*step-000002\nFinished", said)
+    assert (tmp_path / "run/pictures/step-000002.png").exists()
+
+
+@pytest.mark.parametrize("name", ["wandb", "trackio"])
+def test_a_tracker_gets_the_figures_and_its_failure_stops_nothing(store, tmp_path, monkeypatch, name):
+    monkeypatch.setitem(sys.modules, name, None)
+    with pytest.raises(EvoSceneError, match=f"pip install {name}"):
+        run([store], tmp_path / "run", 3, {"log.tracker": name})
+    library = Mock(__spec__="installed")
+    library.log.side_effect = [None, ConnectionError("away"), None, None, None]
+    monkeypatch.setitem(sys.modules, name, library)
+    lines = run([store], tmp_path / "run", 3, {"log.tracker": name, "log.project": "bowls"})
+    started = library.init.call_args.kwargs
+    assert (started["project"], started["config"]["steps"], library.finish.call_count) == ("bowls", 3, 1)
+    sent = [(call.kwargs["step"], call.args[0]["loss"]) for call in library.log.call_args_list[:3]]
+    assert sent == [(line["step"], line["loss"]) for line in lines]
 
 
 @pytest.mark.parametrize(

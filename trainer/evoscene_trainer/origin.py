@@ -110,14 +110,21 @@ def _from_run(path: Path, lora: Lora, ranks: Ranks, stack: ExitStack) -> OwnWeig
 
 def _from_export(where: str, folder: Path) -> OwnWeights:
     exported, spec = export.read_export(folder)
-    normalisation = exported.training.normalisation
+    files, settings, training = [folder / export.WEIGHTS], _settings_of(spec), exported.training
+    if export.HEADS in exported.checksums and (folder / export.HEADS).exists():
+        export.check_file(folder / export.HEADS, exported)
+        files.append(folder / export.HEADS)
+    if training.normalisation:
+        settings["data.normalisation"] = training.normalisation
+    if training.heads:
+        settings |= {f"heads.{name}": size for name, size in training.heads}
     return OwnWeights(
         where=where,
-        tensors=Tensors([folder / export.WEIGHTS], prefix="policy."),
+        tensors=Tensors(files, prefixes={export.WEIGHTS: "policy."}),
         spec=spec,
         tokenizer=load_tokenizer(str(folder)),
-        settings=_settings_of(spec) | ({"data.normalisation": normalisation} if normalisation else {}),
-        ancestry=Ancestry(stores=exported.training.stores, non_commercial=says_non_commercial(folder / export.CARD)),
+        settings=settings,
+        ancestry=Ancestry(stores=training.stores, non_commercial=says_non_commercial(folder / export.CARD)),
     )
 
 

@@ -1,6 +1,6 @@
 """Tensors in safetensors files, read by rows on demand, so that no rank ever holds a whole model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,11 @@ from torch import Tensor
 class Tensors:
     """A key that is in several files is their parts, joined along the first axis."""
 
-    def __init__(self, files: Iterable[Path], prefix: str = "") -> None:
+    def __init__(self, files: Iterable[Path], prefixes: Mapping[str, str] | None = None) -> None:
+        """`prefixes` go before the keys of the files that they name."""
         self._parts: dict[str, list[Any]] = {}
         for path in files:
-            file = safe_open(path, "pt")
+            file, prefix = safe_open(path, "pt"), (prefixes or {}).get(path.name, "")
             for key in file.keys():  # noqa: SIM118
                 self._parts.setdefault(prefix + key, []).append(file.get_slice(key))
         self.shapes = {key: _joined_shape(parts) for key, parts in self._parts.items()}

@@ -99,8 +99,13 @@ def _listed(table: Table, keys: Sequence[str], dimensions: Sequence[Dimension], 
         return scales[: len(dimensions)] if len(scales) >= len(dimensions) and is_padded else []
     arms, grippers = (_entry(table[f"{keys[0]}.{part}.position"], method) for part in ("arm", "effector"))
     gripping = [dimension.kind == "gripper" for dimension in dimensions]
-    if (len(arms), len(grippers)) != (gripping.count(False), gripping.count(True)):
+    if len(arms) + len(grippers) != len(dimensions):
         return []
+    if len(grippers) != sum(gripping):
+        raise EvoSceneError(
+            f"The weights' statistics have {len(grippers)} grippers, and the stores {sum(gripping)}. Name them "
+            "with `evoscene-pipeline build-teachers STORE --out STORE --kind 6=gripper`, or set init.statistics=new."
+        )
     return [(grippers if grips else arms).pop(0) for grips in gripping]
 
 

@@ -31,7 +31,7 @@ def export(
     public: Annotated[bool, typer.Option("--public", help="Let everyone see it there. Default: private.")] = False,
     step: Step = None,
 ) -> None:
-    """Write a checkpoint's policy, with nothing that only training needs."""
+    """Write a checkpoint's policy, to serve it, share it or train it further."""
     from evoscene_trainer.serving.export import export_run, push_to_hub
 
     with plain_errors():

@@ -1,4 +1,4 @@
-"""From a run's checkpoint to a folder that holds the policy alone, and from there to the Hub."""
+"""From a run's checkpoint to a folder that holds the policy, and from there to the Hub."""
 
 import shutil
 import tempfile
@@ -16,6 +16,7 @@ from evoscene_trainer.serving.format import (
     CHECKED,
     CONFIG,
     FILES,
+    HEADS,
     STATISTICS,
     TOKENIZER,
     WEIGHTS,
@@ -53,8 +54,11 @@ def _write(run: Path, step: str | None, folder: Path) -> Exported:
     if config.runtime.precision == "bf16" and not config.lora.rank:
         halve(network)
     weights = {name: weight.detach() for name, weight in network.named_parameters()}
+    heads = {name: w.detach() for name, w in trained.model.named_parameters() if not name.startswith("policy.")}
+    tensors = {WEIGHTS: weights, HEADS: heads} if heads else {WEIGHTS: weights}
     try:
-        save_file(weights, folder / WEIGHTS, {"format": "pt"})
+        for name, contents in tensors.items():
+            save_file(contents, folder / name, {"format": "pt"})
     except SafetensorError as error:
         raise EvoSceneError(f"The weights could not be written ({error}). Free some disk space.") from None
     statistics = Statistics(state=spec.state, action=spec.action)
@@ -65,17 +69,18 @@ def _write(run: Path, step: str | None, folder: Path) -> Exported:
     }
     for name, text in texts.items():
         (folder / name).write_text(text, encoding="utf-8")
-    shutil.copymode(folder / CARD, folder / WEIGHTS)  # safetensors lets only its owner read it.
+    for name in tensors:
+        shutil.copymode(folder / CARD, folder / name)  # safetensors lets only its owner read it.
     exported = Exported(
         step=trained.step,
         policy=spec.model_dump(mode="json", exclude=set(Statistics.model_fields)),
         training=Training.of(trained.record),
-        checksums={name: file_checksum(folder / name) for name in CHECKED},
+        checksums={name: file_checksum(folder / name) for name in (*CHECKED, *tensors)},
         planned_steps=trained.record.length,
     )
     write_sealed(folder / CONFIG, exported)
-    for name in FILES:
-        flush(folder / name)
+    for path in folder.iterdir():
+        flush(path)
     return exported
 
 
@@ -93,7 +98,7 @@ def push_to_hub(folder: Path, repo: str, public: bool) -> str:
         api.upload_folder(
             repo_id=address.repo_id,
             folder_path=folder.expanduser(),
-            allow_patterns=list(FILES),
+            allow_patterns=[*FILES, HEADS],
             commit_message="Add an EvoScene policy",
         )
         return str(address)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.record import Record
-from evoscene_trainer.config import Normalisation
+from evoscene_trainer.config import Heads, Normalisation
 from evoscene_trainer.policy.spec import PolicySpec
 from evoscene_trainer.policy.vectors import Vector
 from evoscene_trainer.run import RunRecord, TrainedOn
@@ -14,6 +14,7 @@ from evoscene_trainer.sealed import file_checksum, read_sealed
 CONFIG, CARD = "config.json", "README.md"
 WEIGHTS, STATISTICS, TOKENIZER = CHECKED = ("model.safetensors", "statistics.json", "tokenizer.json")
 FILES = (*CHECKED, CONFIG, CARD)
+HEADS = "training-heads.safetensors"  # Read only by a run that starts from the policy.
 REMEDY = "Export or download the policy again."
 
 
@@ -29,6 +30,7 @@ class Training(Record):
     instruction: str | None  # The text column; None is the store's default.
     stores: tuple[TrainedOn, ...]
     normalisation: Normalisation | None = None  # Format 1 does not say.
+    heads: Heads | None = None
 
     @classmethod
     def of(cls, run: RunRecord) -> "Training":
@@ -39,6 +41,7 @@ class Training(Record):
             instruction=instruction,
             stores=run.trained_on,
             normalisation=config.data.normalisation,
+            heads=config.heads,
         )
 
 
@@ -48,7 +51,7 @@ class Exported(Record):
     step: int
     policy: dict[str, Any]  # A PolicySpec, less its Statistics.
     training: Training
-    checksums: dict[str, str]  # Of the CHECKED files.
+    checksums: dict[str, str]  # Of the CHECKED files, and of HEADS if there are any.
     planned_steps: int | None = None
 
 
@@ -58,13 +61,17 @@ def read_export(folder: Path) -> tuple[Exported, PolicySpec]:
         raise EvoSceneError(f"{folder} is neither a policy nor a run. Give the OUT of `evoscene-policy export`.")
     exported = read_sealed(folder / CONFIG, Exported, REMEDY)
     for name in CHECKED:
-        if not (folder / name).is_file() or file_checksum(folder / name) != exported.checksums.get(name):
-            raise EvoSceneError(f"{folder / name} is missing or damaged. {REMEDY}")
+        check_file(folder / name, exported)
     try:
         statistics = Statistics.model_validate_json((folder / STATISTICS).read_bytes())
         return exported, PolicySpec.model_validate(exported.policy | dict(statistics))
     except ValueError as error:
         raise misfit(folder, error) from None
+
+
+def check_file(path: Path, exported: Exported) -> None:
+    if not path.is_file() or file_checksum(path) != exported.checksums.get(path.name):
+        raise EvoSceneError(f"{path} is missing or damaged. {REMEDY}")
 
 
 def misfit(folder: Path, error: Exception) -> EvoSceneError:
