@@ -23,7 +23,6 @@ from tests.support.stores import TEACHERS, FakeEpisode, random_episode, write_st
 from tests.trainer.helpers import begun, run, saved_tensors, seeded_checkpoint
 
 FILES = {
-    "training-heads.safetensors",
     "README.md",
     "config.json",
     "model.safetensors",
