@@ -8,9 +8,9 @@ import torch
 import evoscene_teachers
 from benchmarks.rig import panning, real_frame
 from benchmarks.rows import Row, alternate
-from evoscene_pipeline.teacher_stage import FRAMES_PER_BATCH, cpu_batches, torch_threads
-from tests.support import sources
-from tests.support.commands import command
+from evoscene_pipeline.stages.features import FRAMES_PER_BATCH, cpu_batches, torch_threads
+from testkit import sources
+from testkit.commands import command
 
 FRAMES = 320  # About a minute of work, so that two seconds' spread in the start-up do not decide the ratio.
 

@@ -14,14 +14,14 @@ from benchmarks.costs import Cost, cost_of
 from benchmarks.rig import camera_frames
 from benchmarks.rows import alternate
 from evoscene_client import Client
-from tests.serving.helpers import serving
-from tests.support import sources
-from tests.support.commands import TOY
-from tests.support.hub import fake_hub
-from tests.support.stores import random_episode, write_store
-from tests.trainer.helpers import run
+from testkit import sources
+from testkit.commands import TOY
+from testkit.hub import fake_hub
+from testkit.serving import serving
+from testkit.stores import random_episode, write_store
+from testkit.training import run
 
-WIDE = "tests.support.toy_teachers:Wide"
+WIDE = "testkit.toy_teachers:Wide"
 pipeline = partial(cost_of, "evoscene-pipeline")
 
 

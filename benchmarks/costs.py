@@ -4,7 +4,8 @@ import subprocess
 import sys
 from typing import NamedTuple
 
-from tests.support.commands import REPOSITORY, command
+from testkit.commands import command
+from testkit.paths import REPOSITORY
 
 # A process inherits its parent's peak of memory, so a fresh small one starts the command.
 _LAUNCHER = """

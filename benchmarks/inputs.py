@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks.rig import panning
-from tests.support import sources
+from testkit import sources
 
 EPISODE_FRAMES = 50
 

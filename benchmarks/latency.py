@@ -8,18 +8,18 @@ import torch
 from benchmarks.rig import camera_frames
 from benchmarks.rows import Row, alternate, fastest, relative_error
 from benchmarks.upstream.policy import UpstreamPolicy, their_precision
-from evoscene_schemas.images import resize_image
-from evoscene_trainer.assembly import build, initialise
+from evoscene_schemas.format.images import resize_image
 from evoscene_trainer.data.corpus import Corpus
-from evoscene_trainer.planning import plan_run
-from evoscene_trainer.policy.agent import Policy
-from evoscene_trainer.policy.engine import Engine, Inputs
+from evoscene_trainer.distributed import DistContext
 from evoscene_trainer.policy.expert import Flow
+from evoscene_trainer.policy.inference import Engine, Inputs
 from evoscene_trainer.policy.masks import Presence
+from evoscene_trainer.policy.policy import Policy
 from evoscene_trainer.policy.prompt import byte_tokenizer, encode_prompts
-from evoscene_trainer.pretrained import Pretrained
-from evoscene_trainer.ranks import Ranks
 from evoscene_trainer.serving.loading import prepare_engine
+from evoscene_trainer.training.model import build, initialise
+from evoscene_trainer.training.new_run import plan_run
+from evoscene_trainer.weights.pretrained import Pretrained
 
 TEXT = "stack the bowls"
 HALF_PRECISION_LIMIT = 0.05
@@ -60,7 +60,7 @@ def rows(rig):
 
 
 def _seeded_network(rig, settings):
-    config, ranks = rig.config("paper", settings), Ranks(rig.device)
+    config, ranks = rig.config("paper", settings), DistContext(rig.device)
     pretrained = Pretrained(config.init.weights, rig.policy_weights())
     record = plan_run(Corpus(rig.training_stores(), config), config, pretrained, TOKENIZER)
     model = build(record, ranks)
@@ -70,8 +70,8 @@ def _seeded_network(rig, settings):
 
 def _observation(cameras):
     images = np.stack([resize_image(image, 224, "stretch") for image in cameras.values()])
-    words, has_word = map(torch.from_numpy, encode_prompts(TOKENIZER, [TEXT]))
-    return torch.from_numpy(images).movedim(-1, 1)[None], words, has_word, torch.zeros(1, 75)
+    input_ids, token_mask = map(torch.from_numpy, encode_prompts(TOKENIZER, [TEXT]))
+    return torch.from_numpy(images).movedim(-1, 1)[None], input_ids, token_mask, torch.zeros(1, 75)
 
 
 @torch.no_grad()
@@ -80,11 +80,13 @@ def _agreement(rig, upstream, cameras):
     network, spec = _seeded_network(rig, {"model.slots": 0})
     seen = _observation(cameras)
     with rig.device:
-        images, words, has_word, state = (tensor.to(rig.device) for tensor in seen)
+        images, input_ids, token_mask, state = (tensor.to(rig.device) for tensor in seen)
         noise = Flow(*(torch.randn(1, *size) for size in spec.architecture.flow_sizes))
-        has_view, used, fresh = (torch.ones(size, dtype=torch.bool) for size in ((1, 3), 75, 1))
-    present = Presence(has_view, has_word)
-    ours = Engine(network)(Inputs(images.movedim(2, -1), words, present, state, used, fresh, noise.scene[:, 0], noise))
+        has_view, action_mask, is_chain_start = (torch.ones(size, dtype=torch.bool) for size in ((1, 3), 75, 1))
+    present = Presence(has_view, token_mask)
+    ours = Engine(network)(
+        Inputs(images.movedim(2, -1), input_ids, present, state, action_mask, is_chain_start, noise.scene[:, 0], noise)
+    )
     theirs = upstream.model.sample_actions(*upstream.observation(*seen, torch.float32), noise=noise.actions.clone())
     error = relative_error(ours.clean.actions, theirs)
     return Row.of_check("actions-agree", error, 0.02, "relative error", "with upstream, both in fp32 and with no slots")

@@ -15,15 +15,15 @@ import xxhash
 from PIL import Image
 
 from benchmarks.rows import Row, alternate
-from evoscene_schemas.chunks import target_rows
-from evoscene_schemas.images import encode_image
+from evoscene_schemas.format.chunks import target_rows
+from evoscene_schemas.format.images import encode_image
+from evoscene_trainer.config.overrides import override, preset
 from evoscene_trainer.data.corpus import Corpus
 from evoscene_trainer.data.loader import Loader
 from evoscene_trainer.data.steps import plan_steps
-from evoscene_trainer.overrides import override, preset
-from evoscene_trainer.planning import plan_run
+from evoscene_trainer.distributed import DistContext
 from evoscene_trainer.policy.prompt import byte_tokenizer
-from evoscene_trainer.ranks import Ranks
+from evoscene_trainer.training.new_run import plan_run
 
 FRAMES, BATCH, ROUNDS = 96, 8, 7
 
@@ -32,7 +32,7 @@ def rows(rig):
     config = override(preset("tiny"), {"batch.lanes": BATCH // 2, "batch.unroll": 2})
     corpus, tokenizer = Corpus([rig.store(FRAMES)], config), byte_tokenizer()
     store = corpus.sources[0].store
-    loader = Loader(corpus, plan_run(corpus, config, None, tokenizer).policy, config, Ranks(torch.device("cpu")))
+    loader = Loader(corpus, plan_run(corpus, config, None, tokenizer).policy, config, DistContext(torch.device("cpu")))
 
     _write_self_contained(store, rig.scratch / "samples.tar")
     stock = wds.WebDataset(str(rig.scratch / "samples.tar"), shardshuffle=False).map(_decode).batched(BATCH)

@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from evoscene_schemas.images import resize_image
-from evoscene_trainer.overrides import override, preset
-from tests.support import stores
-from tests.support.seeded import seeded_tensor
-from tests.support.teachers import GOLDEN, write_checkpoints
-from tests.trainer import full_size
-from tests.trainer.helpers import TINY_HEADS, official_shapes, write_checkpoint
+from evoscene_schemas.format.images import resize_image
+from evoscene_trainer.config.overrides import override, preset
+from testkit import full_size, stores
+from testkit.seeded import seeded_tensor
+from testkit.teachers import GOLDEN, write_checkpoints
+from testkit.training import TINY_HEADS, official_shapes, write_checkpoint
 
 SMALL_HEADS = {"model.slots": 4, "heads.decoder_width": 32, "heads.decoder_layers": 1, "heads.predictor_layers": 1}
 

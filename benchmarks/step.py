@@ -15,10 +15,10 @@ from benchmarks.rig import teacher_input
 from benchmarks.rows import Row, alternate, device_clock, fastest
 from benchmarks.upstream.policy import UpstreamPolicy, their_precision
 from benchmarks.upstream.teachers import upstream_teachers
-from evoscene_trainer.flops import FlopCounter, peak_flops
-from evoscene_trainer.monitor import peak_memory
-from evoscene_trainer.ranks import Ranks
-from tests.trainer.helpers import begun_with
+from evoscene_trainer.distributed import DistContext
+from evoscene_trainer.monitoring.flops import FlopCounter, peak_flops
+from evoscene_trainer.monitoring.metrics import peak_memory
+from testkit.training import begun_with
 
 GPUS = 8
 MEMORY_GB, FLOPS_SHARE, WAITING_SHARE = 80, 0.4, 0.02
@@ -27,7 +27,7 @@ MEMORY_GB, FLOPS_SHARE, WAITING_SHARE = 80, 0.4, 0.02
 def rows(rig):
     dist.init_process_group("fake", rank=0, world_size=GPUS, store=FakeStore())
     config = rig.config("paper", rig.by_size({}, {"batch.lanes": GPUS}))
-    chunks, ranks, reports = config.batch.chunks // GPUS, Ranks(rig.device, 0, GPUS), []
+    chunks, ranks, reports = config.batch.chunks // GPUS, DistContext(rig.device, 0, GPUS), []
     with begun_with(config, rig.training_stores(), rig.scratch / "step", ranks) as (session, batches):
 
         def ours():
@@ -40,21 +40,21 @@ def rows(rig):
             ours()
         yield Row.of_check("memory-paper", peak_memory(rig.device) / 1e9, MEMORY_GB, "GB", "one rank of eight")
 
-        step, shape = reports[0][0], session.record.policy.architecture
-        note, theirs = _their_step(rig, shape, step, chunks) if rig.upstream else ("", None)
+        step, arch = reports[0][0], session.record.policy.architecture
+        note, theirs = _their_step(rig, arch, step, chunks) if rig.upstream else ("", None)
         reports.clear()
         seconds, their_seconds = alternate(ours, theirs, rounds=rig.by_size(5, 1))
     yield Row.of_rates("step-gpu", chunks / seconds, their_seconds and chunks / their_seconds, "samples/s", note)
-    flops = FlopCounter(session.learner.model).per_chunk(step.words.shape[-1]) * chunks / seconds
+    flops = FlopCounter(session.learner.model).per_chunk(step.input_ids.shape[-1]) * chunks / seconds
     if peak := peak_flops(rig.device, rig.by_size(None, 1)):
         yield Row.of_rates("step-flops", flops / peak, FLOPS_SHARE, "share of peak", "beside the aim")
     waiting = sum(share for _, share in reports) / len(reports)
     yield Row.of_costs("step-waiting", waiting, WAITING_SHARE, "share of the step", "for data, beside the aim")
 
 
-def _their_step(rig, shape, step, chunks):
+def _their_step(rig, arch, step, chunks):
     """Its recipe's sharding and optimiser, with the expert in bf16 and no loader or feature losses to pay for."""
-    teachers, upstream = upstream_teachers(rig), UpstreamPolicy(rig, shape)
+    teachers, upstream = upstream_teachers(rig), UpstreamPolicy(rig, arch)
     upstream.compile()
     model, mesh = upstream.model, init_device_mesh(rig.device.type, (GPUS,))
     precision = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
@@ -62,14 +62,14 @@ def _their_step(rig, shape, step, chunks):
         fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=False)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, (0.9, 0.95), weight_decay=0, foreach=True)
     frames = teacher_input(chunks)
-    prompt = (torch.from_numpy(array[0, :1]).expand(chunks, -1) for array in (step.words, step.has_word))
+    prompt = (torch.from_numpy(array[0, :1]).expand(chunks, -1) for array in (step.input_ids, step.token_mask))
     seen = upstream.observation(frames, *prompt, torch.zeros(chunks, 75), torch.bfloat16)
-    actions = torch.randn(chunks, shape.horizon, 75, device=rig.device)
+    actions = torch.randn(chunks, arch.horizon, 75, device=rig.device)
 
     @their_precision()
     def their_step(attention, passes):
         upstream.attend(attention)
-        teachers(frames, half=True, pi3_passes=1 + len(shape.key_frames))
+        teachers(frames, half=True, pi3_passes=1 + len(arch.key_frames))
         optimizer.zero_grad()
         for inputs in zip(*(tensor.chunk(passes) for tensor in (*seen, actions)), strict=True):
             loss = model(*inputs, expert_imgs=None)[0].mean()

@@ -9,7 +9,7 @@ from benchmarks.rig import real_frame, teacher_input
 from benchmarks.rows import Row, alternate, fastest, relative_error
 from benchmarks.upstream.teachers import upstream_teachers
 from evoscene_schemas import codec
-from evoscene_schemas.packing import Packing
+from evoscene_schemas.format.packing import Packing
 from evoscene_teachers import Speed
 
 TEACHERS = ("pi3", "lingbot-depth")

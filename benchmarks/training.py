@@ -4,10 +4,10 @@ import shutil
 from statistics import fmean
 
 from benchmarks.rows import Row
+from evoscene_trainer.distributed import DistContext
 from evoscene_trainer.objective.batch import TERMS
-from evoscene_trainer.ranks import Ranks
 from evoscene_trainer.train import train
-from tests.trainer.helpers import begun_with, metrics
+from testkit.training import begun_with, metrics
 
 MEMORY_GB = 24
 ON_24_GB = {"batch.micro_lanes": 4, "runtime.recompute": "batched"}  # What a run chooses on such a card.
@@ -28,9 +28,9 @@ def rows(rig):
     yield Row.of_check("memory-lora", lines[-1]["peak_memory_gb"], MEMORY_GB, "GB", rate)
 
     plain = rig.config("lora", settings | {"runtime.precision": "fp32", "runtime.compile": False})
-    with begun_with(plain, rig.training_stores(), run, Ranks(rig.device)) as (session, batches):
+    with begun_with(plain, rig.training_stores(), run, DistContext(rig.device)) as (session, batches):
         report = session.learner.step(batches, rate=0)
-    exact = (report.errors.sum(dim=(1, 2)).cpu().numpy() / report.step.counts).tolist()
+    exact = (report.losses.sum(dim=(1, 2)).cpu().numpy() / report.step.counts).tolist()
     error = max(abs(lines[0][f"loss/{term}"] / value - 1) for term, value in zip(TERMS, exact, strict=True))
     yield Row.of_check("error-losses", error, LOSS_LIMIT, "relative error", "bf16 and compiled; the worst term")
     error = abs(lines[0]["grad_norm"] / report.gradient_norm.item() - 1)

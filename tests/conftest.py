@@ -4,8 +4,8 @@ import time
 import pytest
 from hypothesis import HealthCheck, settings
 
-from evoscene_schemas import retry
-from tests.support.hub import fake_hub
+from evoscene_schemas.storage import retry
+from testkit.hub import fake_hub
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # As the commands do, before torch is imported.
 settings.register_profile(

@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.parts import run_part
 from benchmarks.rows import Row, alternate, fastest
-from tests.support.commands import REPOSITORY
+from testkit.paths import REPOSITORY
 
 RATES = {"teachers-gpu", "step-gpu", "latency-gpu"}
 CHECKS = {"error-pi3", "error-lingbot-depth", "error-actions", "error-losses", "error-gradient"}

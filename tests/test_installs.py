@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import sources
-from tests.support.commands import REPOSITORY, build, command
-from tests.support.teachers import write_checkpoints
+from testkit import sources
+from testkit.commands import build, command
+from testkit.paths import REPOSITORY
+from testkit.teachers import write_checkpoints
 
 pytestmark = pytest.mark.slow
 CONSTRAINTS = f"--constraint {REPOSITORY / 'constraints.txt'}"

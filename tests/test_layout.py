@@ -1,8 +1,9 @@
-"""Which package may import which."""
+"""Which module may import which, and what the packages declare."""
 
 import ast
 import re
 import tomllib
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -13,19 +14,81 @@ MAY_IMPORT = {
     "teachers/evoscene_teachers": ("evoscene_schemas",),
     "pipeline/evoscene_pipeline": ("evoscene_schemas", "evoscene_teachers"),
     "trainer/evoscene_trainer": ("evoscene_schemas", "evoscene_client"),
-    "trainer/evoscene_trainer/policy": ("evoscene_schemas",),
     "client/evoscene_client": (),
     "demo/evoscene_demo": ("evoscene_schemas.errors", "evoscene_client", "evoscene_teachers"),
 }
+# Each part of a package may import only the parts before it.
+ORDER = {
+    "schemas/evoscene_schemas": "errors text format codec pca storage reader writer devices commands",
+    "pipeline/evoscene_pipeline": "utils config sources output plan stages executors tools doctor build dry_run cli",
+    "trainer/evoscene_trainer": "policy distributed config objective runs weights data training monitoring serving "
+    "evaluation train cli policy_cli __main__",
+}
+MOST_TOP_MODULES = 8
+
+
+def imports_of(path):
+    """Also those inside functions."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif (
+            isinstance(node, ast.ImportFrom) and not node.level
+        ):  # Only the client, which may be copied, has relative ones.
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
 def imports(folder):
     for path in (ROOT / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and not node.level:
-                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        yield from imports_of(path)
+
+
+def import_graph(folder):
+    """For each module of a package, the modules of that package that it imports."""
+    package, paths = ROOT / folder, {}
+    for path in package.rglob("*.py"):
+        parts = path.relative_to(package.parent).with_suffix("").parts
+        paths[".".join(parts).removesuffix(".__init__")] = path
+    graph = {}
+    for module, path in paths.items():
+        named = {name if name in paths else name.rpartition(".")[0] for name in imports_of(path)}
+        graph[module] = named & paths.keys()
+    return graph
+
+
+@pytest.mark.parametrize("folder", ORDER)
+def test_imports_go_in_one_direction(folder):
+    order = ORDER[folder].split()
+    upward = [
+        f"{module} imports {imported}"
+        for module, all_imported in import_graph(folder).items()
+        for imported in all_imported
+        if "." in module and order.index(imported.split(".")[1]) > order.index(module.split(".")[1])
+    ]
+    assert upward == []
+
+
+@pytest.mark.parametrize("folder", MAY_IMPORT)
+def test_no_modules_import_each_other_in_a_circle(folder):
+    graph = import_graph(folder)
+    assert set(TopologicalSorter(graph).static_order()) == graph.keys()
+
+
+@pytest.mark.parametrize("folder", MAY_IMPORT)
+def test_a_package_has_few_modules_at_its_top(folder):
+    assert len(list((ROOT / folder).glob("*.py"))) <= MOST_TOP_MODULES
+
+
+def test_tests_use_benchmarks_and_both_use_the_testkit():
+    for folder, above in {"benchmarks": {"tests"}, "testkit": {"tests", "benchmarks"}}.items():
+        assert not {name.partition(".")[0] for name in imports(folder)} & above
+
+
+@pytest.mark.parametrize("folder", MAY_IMPORT)
+def test_private_parts_of_pytorch_are_used_in_one_place(folder):
+    private = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]|^\s*from torch\S* import _[A-Za-z]", re.MULTILINE)
+    users = {path.name for path in (ROOT / folder).rglob("*.py") if private.search(path.read_text(encoding="utf-8"))}
+    assert users <= {"_torch_compat.py"}
 
 
 @pytest.mark.parametrize("folder", MAY_IMPORT)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from benchmarks import null_gpu
-from tests.support.commands import REPOSITORY
+from testkit.paths import REPOSITORY
 
 pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="this PyTorch has no CUDA code to run")
 

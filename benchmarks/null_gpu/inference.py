@@ -7,15 +7,15 @@ import torch
 from benchmarks.null_gpu import counted
 from benchmarks.null_gpu.roofline import profile
 from benchmarks.rows import Row
-from evoscene_pipeline.teacher_stage import FRAMES_PER_BATCH
+from evoscene_pipeline.stages.features import FRAMES_PER_BATCH
 from evoscene_schemas import codec
-from evoscene_schemas.packing import Packing
+from evoscene_schemas.format.packing import Packing
 from evoscene_teachers import Speed, load
 from evoscene_trainer.policy.cuda_graph import CudaGraph
-from evoscene_trainer.policy.engine import PROMPT_LENGTHS, FusedEngine, Inputs
+from evoscene_trainer.policy.inference import PROMPT_LENGTHS, FusedEngine, Inputs
 from evoscene_trainer.serving.loading import prepare_engine
-from tests.teachers.test_speed import hollow_checkpoint
-from tests.trainer.full_size import blank_batch, full_size
+from testkit.full_size import blank_batch, full_size
+from testkit.teachers import hollow_checkpoint
 
 GPU = torch.device("cuda", 0)
 CHUNK_MS = 30
@@ -35,10 +35,10 @@ def chunk_rows(rig):
 
     with patch.object(CudaGraph, "__init__", record):
         for words in range(16, PROMPT_LENGTHS[-1] + 1, 16):
-            engine(_inputs(network.shape, words))
+            engine(_inputs(network.arch, words))
     yield Row.of_check("chunk-kernels", max(recorded), 4_500, "kernels", "the most for any prompt up to 128 tokens")
     yield Row("chunk-memory", torch.cuda.max_memory_allocated() / 1e9, None, None, "GB", "allocated")
-    inputs = _inputs(network.shape, PROMPT_LENGTHS[0])
+    inputs = _inputs(network.arch, PROMPT_LENGTHS[0])
     chunk = profile("A chunk", lambda: FusedEngine.__call__(engine, inputs))
     yield Row.of_costs("chunk-model", 1e3 * chunk.device_seconds, CHUNK_MS, "ms", "a model of an H100, beside the aim")
 
@@ -61,8 +61,17 @@ def teacher_rows(rig):
     yield Row("teachers-model", 1e3 * found.device_seconds / frames, None, None, "ms/frame", note)
 
 
-def _inputs(shape, words):
+def _inputs(arch, words):
     with GPU:
-        batch = blank_batch(shape, chunks=1, words=words)
+        batch = blank_batch(arch, chunks=1, words=words)
     images, carried = batch.images.movedim(2, -1).contiguous(), batch.noise.scene[:, 0].clone()
-    return Inputs(images, batch.words, batch.present, batch.state, batch.used, batch.fresh, carried, batch.noise)
+    return Inputs(
+        images,
+        batch.input_ids,
+        batch.present,
+        batch.state,
+        batch.action_mask,
+        batch.is_chain_start,
+        carried,
+        batch.noise,
+    )

@@ -10,14 +10,14 @@ from torch._dynamo.utils import counters
 
 from benchmarks.null_gpu.roofline import profile
 from benchmarks.rows import Row
-from evoscene_trainer import planning, session
+from evoscene_trainer.config.overrides import override, preset
 from evoscene_trainer.data.steps import plan_steps
-from evoscene_trainer.flops import FlopCounter, peak_flops
-from evoscene_trainer.overrides import override, preset
-from evoscene_trainer.ranks import Ranks
-from tests.support import stores
-from tests.trainer.full_size import TEACHERS
-from tests.trainer.helpers import begun_with
+from evoscene_trainer.distributed import DistContext
+from evoscene_trainer.monitoring.flops import FlopCounter, peak_flops
+from evoscene_trainer.training import new_run, startup
+from testkit import stores
+from testkit.full_size import TEACHERS
+from testkit.training import begun_with
 
 GPU, GPUS, RATE = torch.device("cuda", 0), 8, 1e-4
 RTX_4090 = {"NULL_GPU_ARCH": "89", "NULL_GPU_MIB": "22400"}
@@ -74,12 +74,12 @@ def begun(scratch, name, gpus, settings=None, episodes=EPISODES):
         dist.init_process_group("fake", rank=0, world_size=gpus)
 
     def plan(corpus, config, *others):  # The trainer would refuse LoRA on a random VLM.
-        record = planning.plan_run(corpus, config.replace(lora=config.lora.replace(rank=0)), *others)
+        record = new_run.plan_run(corpus, config.replace(lora=config.lora.replace(rank=0)), *others)
         return record.replace(config=config)
 
     with (
-        patch.multiple(session, initialise=lambda *_: None, plan_run=plan),
-        begun_with(config, [store], scratch / f"null-gpu-{name}", Ranks(GPU, 0, gpus)) as found,
+        patch.multiple(startup, initialise=lambda *_: None, plan_run=plan),
+        begun_with(config, [store], scratch / f"null-gpu-{name}", DistContext(GPU, 0, gpus)) as found,
     ):
         yield found
 
@@ -87,7 +87,7 @@ def begun(scratch, name, gpus, settings=None, episodes=EPISODES):
 def _late_graphs(run, batches, steps):
     run.learner.step(batches, RATE)
     first = counters["stats"]["unique_graphs"]
-    for look in (run.learner.validate, run.learner.foresee):
+    for look in (run.learner.validate, run.learner.preview):
         look(plan_steps(run.corpus, run.record.config, run.tokenizer, held_out=True))
     for _ in range(steps):
         run.learner.step(batches, RATE)

@@ -18,10 +18,10 @@ PACKAGE = "lingbotvla.models.vla.pi0"
 
 
 class UpstreamPolicy:
-    def __init__(self, rig, shape):
+    def __init__(self, rig, arch):
         self.device, self.code = rig.device, _import(rig.upstream)
         with rig.device:
-            self.model = _construct(self.code, shape)
+            self.model = _construct(self.code, arch)
         weights = load_file(rig.policy_weights() / "model.safetensors")
         self.model.load_state_dict({key.removeprefix("model."): value for key, value in weights.items()})
         self.towers = self.model.qwenvl_with_expert
@@ -39,16 +39,20 @@ class UpstreamPolicy:
         self.towers.config.attention_implementation = kind
         self.towers.attention_interface = self.towers.get_attention_interface()
 
-    def observation(self, images, words, has_word, state, dtype):
+    def observation(self, images, input_ids, token_mask, state, dtype):
         """The first five arguments of its methods, from uint8 images [B, V, 3, 224, 224] and tensors on the host."""
-        assert not has_word[:, PROMPT_TOKENS:].any()
+        assert not token_mask[:, PROMPT_TOKENS:].any()
         mean, std = (
             255 * torch.tensor(values, device=self.device)[:, None, None] for values in (PIXEL_MEAN, PIXEL_STD)
         )
         cells = ((images.to(self.device) - mean) / std).unflatten(4, (8, 2, 14)).unflatten(3, (8, 2, 14))
         once = cells.permute(0, 1, 3, 6, 4, 7, 2, 5, 8).flatten(7).flatten(2, 5)
         patches = torch.stack([once, once], dim=-2).flatten(3).to(dtype)
-        others = torch.ones(images.shape[:2], dtype=torch.bool), words[:, :PROMPT_TOKENS], has_word[:, :PROMPT_TOKENS]
+        others = (
+            torch.ones(images.shape[:2], dtype=torch.bool),
+            input_ids[:, :PROMPT_TOKENS],
+            token_mask[:, :PROMPT_TOKENS],
+        )
         return patches, *(tensor.to(self.device) for tensor in others), state.to(self.device, dtype)
 
 
@@ -92,11 +96,11 @@ def _equal_windows_attention(q, k, v, _starts, _key_starts, length, _key_length)
     return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(0, 1)
 
 
-def _construct(code, shape):
+def _construct(code, arch):
     from transformers import PreTrainedModel, Qwen2_5_VLConfig, Qwen2Config
     from transformers.modeling_utils import no_init_weights
 
-    sizes = shape.backbone
+    sizes = arch.backbone
     common = {"num_hidden_layers": sizes.layers, "num_attention_heads": sizes.heads, "head_dim": sizes.head_size}
     common |= {"num_key_value_heads": sizes.kv_heads, "vocab_size": sizes.vocabulary, "rms_norm_eps": 1e-6}
     vision = {"depth": sizes.vision_layers, "hidden_size": sizes.vision_width, "num_heads": sizes.vision_heads}
@@ -111,8 +115,8 @@ def _construct(code, shape):
         attention_implementation="eager",
         max_state_dim=sizes.state_width,
         max_action_dim=sizes.action_width,
-        n_action_steps=shape.horizon,
-        num_steps=shape.euler_steps,
+        n_action_steps=arch.horizon,
+        num_steps=arch.euler_steps,
     )
 
     def use_flash(config, **_):

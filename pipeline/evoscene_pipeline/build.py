@@ -9,36 +9,36 @@ from pathlib import Path
 
 import xxhash
 
-from evoscene_pipeline import workspace
-from evoscene_pipeline.adopt import adopt, split_sources
-from evoscene_pipeline.job import Job
-from evoscene_pipeline.planning import is_current, make_draft, make_plan
-from evoscene_pipeline.request import Request
-from evoscene_pipeline.sizing import count_frames, gpu_needs, readable, sample_records, tar_bytes
+from evoscene_pipeline.config.build import BuildConfig
+from evoscene_pipeline.executors.executor import Executor
+from evoscene_pipeline.output import state
+from evoscene_pipeline.output.copy_store import adopt, split_sources
+from evoscene_pipeline.plan.estimate import count_frames, gpu_needs, sample_records, tar_bytes
+from evoscene_pipeline.plan.planner import is_current, make_draft, make_plan
+from evoscene_pipeline.plan.scan import Problem, ScanResult, describe_problems, scan_sources
+from evoscene_pipeline.plan.teachers import chosen_teachers, prepared_columns
 from evoscene_pipeline.sources.discovery import Finder
-from evoscene_pipeline.stages import Runner
-from evoscene_pipeline.summary import dimension_lines, lost_columns
-from evoscene_pipeline.survey import Problem, Survey, describe_problems, survey
-from evoscene_pipeline.teachers import chosen_teachers, prepared_columns
-from evoscene_schemas.chunks import usable_starts
+from evoscene_pipeline.stages.job import BuildJob
+from evoscene_pipeline.tools.summary import dimension_lines, lost_columns
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_schemas.folder import Folder
-from evoscene_schemas.manifest import FRAMES, WORKSPACE, Manifest, Settings
-from evoscene_schemas.receipts import RECEIPTS, commit
-from evoscene_schemas.text import listing
+from evoscene_schemas.format.chunks import usable_starts
+from evoscene_schemas.format.manifest import FRAMES, WORKSPACE, Manifest, Settings
+from evoscene_schemas.storage.folder import Folder
+from evoscene_schemas.text import listing, readable_size
+from evoscene_schemas.writer.receipts import RECEIPTS, commit
 
 DISK_SAMPLES, DISK_MARGIN = 6, 1.03
 
 
-def build(request: Request) -> Manifest:
+def build(request: BuildConfig) -> Manifest:
     folder = Folder(request.out)
-    workspace.check_destination(folder)
+    state.check_destination(folder)
     source_store, sources = split_sources(request.sources)
     request = replace(request, sources=sources)
-    with workspace.writing(folder), Runner(request.use_ray, request.ray_address, request.gpus) as runner:
+    with state.writing(folder), Executor(request.use_ray, request.ray_address, request.gpus) as runner:
         if source_store:
             adopt(source_store, folder)
-        base = workspace.load_plan(folder)
+        base = state.load_plan(folder)
         request = request.continuing(base)
         settings = request.settings(base.settings if base else None)
         scratch = _scratch(request, folder)
@@ -51,27 +51,27 @@ def build(request: Request) -> Manifest:
         while True:
             plan = make_plan(folder, draft, found, columns, request.shard_megabytes)
             entries = {name: offer.entry for name, offer in found.offers.items()}
-            job = Job(folder.address, plan, entries, request.choices, recipes, on_cluster, request.compile)
+            job = BuildJob(folder.address, plan, entries, request.choices, recipes, on_cluster, request.compile)
             check_other_columns(folder, plan, recipes.keys())
             if draft.added:
                 say("\n".join([*dimension_lines(plan.robot), *lost_columns(draft.base, plan)]))
             _check_room(folder, job, found)
             if job.todo() and (gpus or on_cluster) and request.gpus != 0:
                 say(gpu_needs(plan))
-            workspace.save_plan(folder, plan)
+            state.save_plan(folder, plan)
             bad_episodes = runner.run(job)
-            base = workspace.load_plan(folder)
+            base = state.load_plan(folder)
             if not bad_episodes:
                 break
             set_aside(request, found, bad_episodes)
             draft = make_draft(folder, base, found, settings, request)
         manifest = _finish(folder, base, recipes)
         shutil.rmtree(scratch, ignore_errors=True)
-        workspace.clear(folder)
+        state.clear(folder)
     return manifest
 
 
-def examine(request: Request, base: Manifest | None, settings: Settings, scratch: Path) -> Survey:
+def examine(request: BuildConfig, base: Manifest | None, settings: Settings, scratch: Path) -> ScanResult:
     """Finds and checks the episodes, and stops unless the build can go ahead."""
     is_whole = base and not base.skipped and all(FRAMES in shard.tars for shard in base.shards)
     archives = {source.archive for source in base.sources if source.archive} if base and is_whole else set()
@@ -86,7 +86,7 @@ def examine(request: Request, base: Manifest | None, settings: Settings, scratch
         archives,
         removed,
     )
-    found = survey(finder.find(request.sources), request.selection, choices, settings, base)
+    found = scan_sources(finder.find(request.sources), request.selection, choices, settings, base)
     for note in found.notes:
         say(f"note: {note}")
     _report(request, found, found.problems)
@@ -112,7 +112,7 @@ def _local_gpus() -> int:
     return gpu_count()
 
 
-def _scratch(request: Request, folder: Folder) -> Path:
+def _scratch(request: BuildConfig, folder: Folder) -> Path:
     """By default beside the shards, where there is room and where a cluster's workers can see it."""
     if request.scratch is None and folder.is_local:
         return Path(folder.full(f"{WORKSPACE}/unpacked"))
@@ -120,7 +120,7 @@ def _scratch(request: Request, folder: Folder) -> Path:
     return (request.scratch or Path(tempfile.gettempdir())).expanduser().resolve() / name
 
 
-def _report(request: Request, found: Survey, problems: Mapping[str, Problem]) -> None:
+def _report(request: BuildConfig, found: ScanResult, problems: Mapping[str, Problem]) -> None:
     if not problems:
         return
     lines = describe_problems(problems)
@@ -134,7 +134,7 @@ def _report(request: Request, found: Survey, problems: Mapping[str, Problem]) ->
     say(f"Skipping, as the manifest will record:\n{lines}")
 
 
-def set_aside(request: Request, found: Survey, causes: Mapping[str, str]) -> None:
+def set_aside(request: BuildConfig, found: ScanResult, causes: Mapping[str, str]) -> None:
     """For damage that only decoding shows."""
     offers = {name: found.offers.pop(name) for name in sorted(causes)}
     problems = {name: Problem.at(offer.place, offer.episode.source, causes[name]) for name, offer in offers.items()}
@@ -144,7 +144,7 @@ def set_aside(request: Request, found: Survey, causes: Mapping[str, str]) -> Non
 
 def check_other_columns(folder: Folder, plan: Manifest, running: Set[str]) -> None:
     """A column that this command does not run must be whole already, if only in the manifest of a partial download."""
-    manifest = workspace.committed(folder)
+    manifest = state.committed(folder)
     released = {shard.number: shard for shard in manifest.shards} if manifest else {}
     for column in plan.columns.keys() - running:
         if any(column not in shard.tars | released.get(shard.number, shard).tars for shard in plan.shards):
@@ -155,7 +155,7 @@ def check_other_columns(folder: Folder, plan: Manifest, running: Set[str]) -> No
             )
 
 
-def _check_room(folder: Folder, job: Job, found: Survey) -> None:
+def _check_room(folder: Folder, job: BuildJob, found: ScanResult) -> None:
     shards = job.todo()
     if not shards or not folder.is_local:
         return
@@ -169,15 +169,15 @@ def _check_room(folder: Folder, job: Job, found: Survey) -> None:
     free = shutil.disk_usage(folder.root).free
     if needed * DISK_MARGIN > free:
         raise EvoSceneError(
-            f"The build needs about {readable(needed)}, and {folder} has {readable(free)} free. Make room, or use a "
+            f"The build needs about {readable_size(needed)}, and {folder} has {readable_size(free)} free. Make room, or use a "
             "larger --stride or --codec int4; --dry-run shows what each saves."
         )
-    say(f"{len(shards)} of {len(job.plan.shards)} shards to build, about {readable(needed)}.")
+    say(f"{len(shards)} of {len(job.plan.shards)} shards to build, about {readable_size(needed)}.")
 
 
 def _finish(folder: Folder, plan: Manifest | None, built: Container[str]) -> Manifest:
     """Trusts only receipts. Tars that a partial download lacks keep their place in the manifest."""
-    manifest = workspace.committed(folder)
+    manifest = state.committed(folder)
     released = {shard.number: shard.tars for shard in manifest.shards} if manifest else {}
     if plan is None:
         raise EvoSceneError(f"The workers' shards did not arrive in {folder}. Use storage that all nodes share.")

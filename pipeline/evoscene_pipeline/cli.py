@@ -107,10 +107,10 @@ def build_teachers(
     # Teachers on a CPU share its cores with the decoding, which threads that spin while they wait would starve.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     with plain_errors():
-        from evoscene_pipeline.corrections import Corrections
-        from evoscene_pipeline.mapping import Choices
-        from evoscene_pipeline.request import Request
-        from evoscene_pipeline.sources.selection import Selection
+        from evoscene_pipeline.config.build import BuildConfig
+        from evoscene_pipeline.config.corrections import Corrections
+        from evoscene_pipeline.config.reading import ReadOptions
+        from evoscene_pipeline.utils.selection import Selection
 
         if not 0 < shard_size <= 4000:
             raise EvoSceneError("--shard-size must be above 0 and at most 4000 MB.")
@@ -118,7 +118,7 @@ def build_teachers(
             raise EvoSceneError("--gpus must be 0 or more.")
         if gpus is not None and no_ray:
             raise EvoSceneError("--gpus needs Ray. Leave out --no-ray, or choose its device with CUDA_VISIBLE_DEVICES.")
-        request = Request(
+        request = BuildConfig(
             sources=tuple(sources),
             out=out,
             teachers=tuple(teacher or ()),
@@ -130,7 +130,7 @@ def build_teachers(
             resize=resize,
             sensor_depth=sensor_depth or None,
             selection=Selection.parse(episodes),
-            choices=Choices(
+            choices=ReadOptions(
                 cameras=tuple(_pairs("--camera VIEW=KEY", camera)),
                 state=_keys(state),
                 action=_keys(action),
@@ -171,11 +171,11 @@ def doctor(
 ) -> None:
     """Checks this machine for building and training, and says what to mend."""
     with plain_errors():
+        from evoscene_pipeline.config.build import BuildConfig
         from evoscene_pipeline.doctor import examine_machine
-        from evoscene_pipeline.request import Request
-        from evoscene_pipeline.teachers import DEFAULT_TEACHERS
+        from evoscene_pipeline.plan.teachers import DEFAULT_TEACHERS
 
-        request = Request(
+        request = BuildConfig(
             sources=(),
             out="",
             teachers=tuple(teacher or DEFAULT_TEACHERS),
@@ -194,17 +194,17 @@ def inspect(
 ) -> None:
     """Shows what a store holds, its size and its codec error."""
     with plain_errors():
-        from evoscene_pipeline import summary
-        from evoscene_schemas.folder import open_folder
-        from evoscene_schemas.opening import read_manifest
+        from evoscene_pipeline.tools import summary
+        from evoscene_schemas.reader.validate import read_manifest
+        from evoscene_schemas.storage.folder import open_folder
 
         folder = open_folder(store)
         manifest = read_manifest(folder)
         print(json.dumps(summary.as_json(folder, manifest), indent=2) if as_json else summary.as_text(folder, manifest))
         if html:
-            from evoscene_pipeline.adopt import available
-            from evoscene_pipeline.page import write_page
-            from evoscene_schemas.store import open_store
+            from evoscene_pipeline.output.copy_store import available
+            from evoscene_pipeline.tools.html_report import write_page
+            from evoscene_schemas.reader.store import open_store
 
             write_page(open_store(folder.address, list(available(folder).columns)), html)
             print(f"Wrote {html}", file=sys.stderr)
@@ -218,7 +218,7 @@ def verify(
 ) -> None:
     """Checks every byte against the manifest and the index."""
     with plain_errors():
-        from evoscene_pipeline import verify as checks
+        from evoscene_pipeline.tools import verify as checks
 
         print((checks.repair if repair else checks.verify)(store, column or ()))
 
@@ -232,8 +232,8 @@ def export_zarr(
 ) -> None:
     """Writes episodes as dense arrays, for notebooks."""
     with plain_errors():
-        from evoscene_pipeline.export_zarr import export_zarr as export
-        from evoscene_pipeline.sources.selection import Selection
+        from evoscene_pipeline.tools.export_zarr import export_zarr as export
+        from evoscene_pipeline.utils.selection import Selection
 
         print(export(store, out, Selection.parse(episodes), column or ()))
 
@@ -248,7 +248,7 @@ def publish(
 ) -> None:
     """Uploads a store to the Hugging Face Hub."""
     with plain_errors():
-        from evoscene_pipeline.publish import publish as upload
+        from evoscene_pipeline.tools.publish import publish as upload
 
         print(upload(store, repo, public, column or (), source_licence))
 

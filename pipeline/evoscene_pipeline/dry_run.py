@@ -9,31 +9,31 @@ from pathlib import Path
 
 import numpy as np
 
-from evoscene_pipeline import workspace
-from evoscene_pipeline.adopt import available, split_sources
 from evoscene_pipeline.build import check_other_columns, examine, set_aside
-from evoscene_pipeline.planning import make_draft, make_plan
-from evoscene_pipeline.request import Request
-from evoscene_pipeline.sizing import count_frames, gpu_needs, readable, sample_records, tar_bytes, time_estimate
-from evoscene_pipeline.summary import chunk_line, lost_columns, overview
-from evoscene_pipeline.survey import Offer
-from evoscene_pipeline.teachers import chosen_teachers, outlined_columns
-from evoscene_schemas.chunks import usable_starts
-from evoscene_schemas.folder import Folder
-from evoscene_schemas.manifest import FRAMES, Manifest
-from evoscene_schemas.text import table
+from evoscene_pipeline.config.build import BuildConfig
+from evoscene_pipeline.output import state
+from evoscene_pipeline.output.copy_store import available, split_sources
+from evoscene_pipeline.plan.estimate import count_frames, gpu_needs, sample_records, tar_bytes, time_estimate
+from evoscene_pipeline.plan.planner import make_draft, make_plan
+from evoscene_pipeline.plan.scan import ScannedEpisode
+from evoscene_pipeline.plan.teachers import chosen_teachers, outlined_columns
+from evoscene_pipeline.tools.summary import chunk_line, lost_columns, overview
+from evoscene_schemas.format.chunks import usable_starts
+from evoscene_schemas.format.manifest import FRAMES, Manifest
+from evoscene_schemas.storage.folder import Folder
+from evoscene_schemas.text import readable_size, table
 
 IMAGE_SAMPLES = 64
 SAMPLES_PER_SECOND = 260  # LingBot-VLA's published rate on 8 GPUs.
 OTHER_STRIDES = (1, 2, 5, 10)
 
 
-def dry_run(request: Request) -> str:
+def dry_run(request: BuildConfig) -> str:
     folder = Folder(request.out)
-    workspace.check_destination(folder)
+    state.check_destination(folder)
     source_store, sources = split_sources(request.sources)
     request = replace(request, sources=sources)
-    base, holder = workspace.load_plan(folder), folder
+    base, holder = state.load_plan(folder), folder
     if source_store and not base:
         base, holder = available(source_store), source_store
     request = request.continuing(base)
@@ -58,7 +58,11 @@ def dry_run(request: Request) -> str:
         *_about_the_sources(plan, offers),
         "",
         *table(
-            [("column", "size"), *((c, readable(size)) for c, size in sizes.items()), ("all", readable(sizes.total()))]
+            [
+                ("column", "size"),
+                *((c, readable_size(size)) for c, size in sizes.items()),
+                ("all", readable_size(sizes.total())),
+            ]
         ),
         "",
         *([] if base else _alternatives(plan, found.offers, record_bytes)),
@@ -70,13 +74,13 @@ def dry_run(request: Request) -> str:
     return "\n".join(lines)
 
 
-def _scratch(request: Request, folder: Folder) -> Path | None:
+def _scratch(request: BuildConfig, folder: Folder) -> Path | None:
     """Archives are unpacked on the disk that the store will use, as in a build."""
     wanted = request.scratch or (Path(folder.root) if folder.is_local else None)
     return wanted and next(path for path in (wanted, *wanted.resolve().parents) if path.is_dir())
 
 
-def _sizes(plan: Manifest, offers: Mapping[str, Offer], record_bytes: float) -> Counter[str]:
+def _sizes(plan: Manifest, offers: Mapping[str, ScannedEpisode], record_bytes: float) -> Counter[str]:
     sizes: Counter[str] = Counter()
     for shard in plan.shards:
         expected = tar_bytes(plan, *count_frames(plan, shard, offers), record_bytes)
@@ -93,7 +97,7 @@ def _about_the_images(plan: Manifest, sizes: Sequence[tuple[int, int]]) -> Itera
         yield f"Images are enlarged from {side} to {plan.settings.image_size} px, which adds bytes and no detail."
 
 
-def _about_the_sources(plan: Manifest, offers: Sequence[Offer]) -> Iterator[str]:
+def _about_the_sources(plan: Manifest, offers: Sequence[ScannedEpisode]) -> Iterator[str]:
     if not offers:
         return
     usable = np.concatenate([offer.scan.usable for offer in offers])
@@ -107,7 +111,7 @@ def _about_the_sources(plan: Manifest, offers: Sequence[Offer]) -> Iterator[str]
         yield f"Constant {kind} dimensions: {', '.join(constant) or 'none'}"
 
 
-def _alternatives(plan: Manifest, offers: Mapping[str, Offer], record_bytes: float) -> list[str]:
+def _alternatives(plan: Manifest, offers: Mapping[str, ScannedEpisode], record_bytes: float) -> list[str]:
     codecs = ("int4", "int8", "bf16", "fp32")
     strides = sorted({plan.settings.stride, *(s for s in OTHER_STRIDES if plan.settings.horizon % s == 0)})
     rows = [("whole store with", *(f"--codec {codec}" for codec in codecs))]
@@ -115,7 +119,7 @@ def _alternatives(plan: Manifest, offers: Mapping[str, Offer], record_bytes: flo
         variant = plan.replace(settings=plan.settings.replace(stride=stride))
         counts = [count_frames(variant, shard, offers) for shard in plan.shards]
         rows.append(
-            (f"--stride {stride}", *(readable(_total(variant, codec, counts, record_bytes)) for codec in codecs))
+            (f"--stride {stride}", *(readable_size(_total(variant, codec, counts, record_bytes)) for codec in codecs))
         )
     return [*table(rows), ""]
 
@@ -133,6 +137,6 @@ def _bandwidth(plan: Manifest, image_bytes: float) -> str:
     features = sum(count * plan.packing(name).member_bytes for name, count in reads.items())
     per_sample = image_bytes + features / plan.settings.stride
     return (
-        f"Training reads {readable(per_sample)} a sample on average: a bandwidth of "
-        f"{readable(per_sample * SAMPLES_PER_SECOND)}/s at {SAMPLES_PER_SECOND} samples/s."
+        f"Training reads {readable_size(per_sample)} a sample on average: a bandwidth of "
+        f"{readable_size(per_sample * SAMPLES_PER_SECOND)}/s at {SAMPLES_PER_SECOND} samples/s."
     )

@@ -4,14 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from evoscene_schemas.cache import Cache
     from evoscene_schemas.errors import EvoSceneError
-    from evoscene_schemas.sample import Sample
-    from evoscene_schemas.store import Store, open_store
-    from evoscene_schemas.stream import to_samples
+    from evoscene_schemas.reader.sample import Sample
+    from evoscene_schemas.reader.store import Store, open_store
+    from evoscene_schemas.reader.stream import to_samples
+    from evoscene_schemas.storage.cache import Cache
 
 __all__ = ["Cache", "EvoSceneError", "Sample", "Store", "open_store", "to_samples"]
-_HOMES = dict(zip(__all__, ["cache", "errors", "sample", "store", "store", "stream"], strict=True))
+_HOMES = dict(
+    zip(
+        __all__,
+        ["storage.cache", "errors", "reader.sample", "reader.store", "reader.store", "reader.stream"],
+        strict=True,
+    )
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, UInt8
 from torch import Tensor
 
-from evoscene_schemas.packing import INT4_GROUP, Packing
+from evoscene_schemas.format.packing import INT4_GROUP, Packing
 
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "I8": torch.int8, "U8": torch.uint8}
 

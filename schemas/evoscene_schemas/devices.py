@@ -9,8 +9,7 @@ from pathlib import Path
 
 import torch
 
-from evoscene_schemas.errors import EvoSceneError
-from evoscene_schemas.retry import first_line
+from evoscene_schemas.errors import EvoSceneError, first_line
 
 DEVICE_FILES = Path("/dev")
 OLDEST_DRIVER = {"12": 525, "13": 580}  # By CUDA's major version.

@@ -17,3 +17,7 @@ def plain_errors() -> Iterator[None]:
     except (EvoSceneError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(1) from None
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

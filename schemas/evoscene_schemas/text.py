@@ -13,3 +13,11 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
 def listing(names: Collection[str]) -> str:
     more = len(names) - NAMED_IN_A_MESSAGE
     return ", ".join(list(names)[:NAMED_IN_A_MESSAGE]) + (f" and {more} more" if more > 0 else "")
+
+
+def readable_size(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if size < 999.5 or unit == "TB":
+            break
+        size /= 1000
+    return f"{size:.3g} {unit}"

@@ -12,7 +12,7 @@ from evoscene_teachers.networks.pi3 import Pi3
 from evoscene_teachers.networks.shift import TrustRegionStep
 from evoscene_teachers.networks.transformer import Block
 from evoscene_teachers.networks.vit import GRID, SIZE, measure
-from evoscene_teachers.sources import Source
+from evoscene_teachers.sources import WeightsLocation
 from evoscene_teachers.speed import Speed
 from evoscene_teachers.teacher import Features, Metres, Pixels, Teacher
 
@@ -25,11 +25,11 @@ class BuiltIn(Teacher):
     grid = (GRID, GRID)
     thread_safe = True
 
-    def __init__(self, sources: Mapping[str, Source], speed: Speed) -> None:
+    def __init__(self, sources: Mapping[str, WeightsLocation], speed: Speed) -> None:
         super().__init__()
 
     @classmethod
-    def sizes(cls, source: Source) -> dict[str, object]:
+    def sizes(cls, source: WeightsLocation) -> dict[str, object]:
         """The declarations that depend on the checkpoint, found without downloading weights."""
         raise NotImplementedError
 
@@ -42,7 +42,7 @@ class Pi3Teacher(BuiltIn):
     licence = "CC-BY-NC-4.0"
     unused = r"(point|conf|camera)_(decoder|head)\."
 
-    def __init__(self, sources: Mapping[str, Source], speed: Speed) -> None:
+    def __init__(self, sources: Mapping[str, WeightsLocation], speed: Speed) -> None:
         super().__init__(sources, speed)
         with _open(sources[self.name]).strictly(speed.dtype(torch.bfloat16), self.unused) as weights:
             self.network = Pi3(weights)
@@ -51,7 +51,7 @@ class Pi3Teacher(BuiltIn):
         speed.compile(self, Block)
 
     @classmethod
-    def sizes(cls, source: Source) -> dict[str, object]:
+    def sizes(cls, source: WeightsLocation) -> dict[str, object]:
         return {"width": 2 * measure(_open(source) / "encoder")[0]} if source.local else {}
 
     def encode(self, images: Pixels) -> Features:
@@ -78,7 +78,7 @@ class LingBotDepthTeacher(BuiltIn):
     unused = r"(?!encoder\.)|encoder\.backbone\.mask_token$"
     unused_in_moge = r"normal_head\.|encoder\.backbone\.mask_token$"
 
-    def __init__(self, sources: Mapping[str, Source], speed: Speed) -> None:
+    def __init__(self, sources: Mapping[str, WeightsLocation], speed: Speed) -> None:
         super().__init__(sources, speed)
         with _open(sources[self.name]).strictly(speed.dtype(torch.bfloat16), self.unused) as weights:
             self.network = LingBotDepth(weights)
@@ -97,7 +97,7 @@ class LingBotDepthTeacher(BuiltIn):
         speed.compile(self, Block, Decoder, TrustRegionStep)
 
     @classmethod
-    def sizes(cls, source: Source) -> dict[str, object]:
+    def sizes(cls, source: WeightsLocation) -> dict[str, object]:
         return {"width": _open(source).config(LingBotDepthConfig).encoder.dim_out} if source.local else {}
 
     def encode(self, images: Pixels) -> Features:
@@ -113,5 +113,5 @@ class LingBotDepthTeacher(BuiltIn):
         return features.unflatten(0, images.shape[:2])
 
 
-def _open(source: Source) -> Checkpoint:
+def _open(source: WeightsLocation) -> Checkpoint:
     return Checkpoint.open(source.network, source.fetch())

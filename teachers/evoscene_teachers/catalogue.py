@@ -7,11 +7,11 @@ import torch
 
 from evoscene_schemas.devices import check_compiler, choose_device
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_schemas.teacher import TeacherCard, Weights
+from evoscene_schemas.format.teacher import TeacherCard, Weights
 from evoscene_teachers.built_in import BuiltIn, LingBotDepthTeacher, Pi3Teacher, Pi3XTeacher
+from evoscene_teachers.custom import CustomTeacher
 from evoscene_teachers.dinov2 import Dinov2Teacher
-from evoscene_teachers.own import OwnTeacher
-from evoscene_teachers.sources import Source, Where, sha256
+from evoscene_teachers.sources import WeightsLocation, Where, sha256
 from evoscene_teachers.speed import WITHOUT_COMPILER, Speed
 from evoscene_teachers.teacher import DECLARATIONS, Outline, Teacher
 
@@ -41,7 +41,7 @@ def load(
     """
     device = choose_device(device)
     if _is_own(name):
-        teacher = OwnTeacher.find(name, weights or {}).create()
+        teacher = CustomTeacher.find(name, weights or {}).create()
     else:
         speed = speed or Speed.best_for(device)
         if speed.compiler == "inductor" and device.type != "meta":
@@ -55,7 +55,7 @@ def load(
 def describe(name: str, weights: Where | None = None, sensor_depth: bool = False) -> Description:
     """Downloads, checks and hashes a teacher's weights, so that any problem shows before the first frame."""
     if _is_own(name):
-        own = OwnTeacher.find(name, weights or {})
+        own = CustomTeacher.find(name, weights or {})
         teacher = own.create()
         hub_id = own.where if own.where and not Path(own.where).is_absolute() else None
         hashes = {own.name: Weights(sha256=own.weights_hash(teacher), hub_id=hub_id)}
@@ -72,7 +72,7 @@ def describe(name: str, weights: Where | None = None, sensor_depth: bool = False
 def outline(name: str, weights: Where | None = None) -> Outline:
     """A teacher's sizes and licence, with no weights downloaded or hashed."""
     if _is_own(name):
-        return OwnTeacher.find(name, weights or {}).outline()
+        return CustomTeacher.find(name, weights or {}).outline()
     kind = BUILT_IN[name]
     sizes = kind.sizes(_sources(name, weights, sensor_depth=False)[name])
     return Outline.model_validate({**_declarations(kind), **sizes, "networks": kind.networks})
@@ -86,9 +86,9 @@ def _is_own(name: str) -> bool:
     return name not in BUILT_IN
 
 
-def _sources(name: str, weights: Where | None, sensor_depth: bool) -> dict[str, Source]:
+def _sources(name: str, weights: Where | None, sensor_depth: bool) -> dict[str, WeightsLocation]:
     needed = [network for network in BUILT_IN[name].networks if not (sensor_depth and network == "moge")]
-    return {network: Source.find(network, weights or {}) for network in needed}
+    return {network: WeightsLocation.find(network, weights or {}) for network in needed}
 
 
 def _declarations(teacher: Teacher | type[Teacher]) -> dict[str, object]:

@@ -11,7 +11,7 @@ from torch import nn
 
 from evoscene_teachers.built_in import BuiltIn
 from evoscene_teachers.checkpoint import Checkpoint, some, unusable
-from evoscene_teachers.sources import Source
+from evoscene_teachers.sources import WeightsLocation
 from evoscene_teachers.speed import Speed
 from evoscene_teachers.teacher import Features, Pixels
 
@@ -28,7 +28,7 @@ class Dinov2Teacher(BuiltIn):
     width = 384
     licence = "Apache-2.0"
 
-    def __init__(self, sources: Mapping[str, Source], speed: Speed) -> None:
+    def __init__(self, sources: Mapping[str, WeightsLocation], speed: Speed) -> None:
         super().__init__(sources, speed)
         source = sources[self.name]
         self.grid, self.width = self._grid_and_width(source)
@@ -45,11 +45,11 @@ class Dinov2Teacher(BuiltIn):
         speed.compile(self, type(self.model.encoder.layer[0]))
 
     @classmethod
-    def sizes(cls, source: Source) -> dict[str, object]:
+    def sizes(cls, source: WeightsLocation) -> dict[str, object]:
         return {} if source.is_official else dict(zip(("grid", "width"), cls._grid_and_width(source), strict=True))
 
     @classmethod
-    def _grid_and_width(cls, source: Source) -> tuple[tuple[int, int], int]:
+    def _grid_and_width(cls, source: WeightsLocation) -> tuple[tuple[int, int], int]:
         path = source.fetch("config.json")
         try:
             config = json.loads(path.read_bytes())

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
-from evoscene_schemas.errors import EvoSceneError
-from evoscene_schemas.hub import is_hub_id
-from evoscene_schemas.retry import first_line, retrying
+from evoscene_schemas.errors import EvoSceneError, first_line
+from evoscene_schemas.storage.hub import is_hub_id
+from evoscene_schemas.storage.retry import retrying
 
 Where = Mapping[str, str | Path]  # By network.
 
@@ -25,7 +25,7 @@ OFFICIAL = {
 
 
 @dataclass(frozen=True)
-class Source:
+class WeightsLocation:
     """Where one network's weights are: either on the Hub or on this machine."""
 
     network: str
@@ -33,7 +33,7 @@ class Source:
     local: Path | None = None
 
     @classmethod
-    def find(cls, network: str, weights: Where) -> "Source":
+    def find(cls, network: str, weights: Where) -> "WeightsLocation":
         """Uses no network, and refuses a local path that holds no weights."""
         official_id, filename = OFFICIAL[network]
         if network not in weights:

@@ -10,8 +10,8 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_schemas.record import Name, Record
-from evoscene_schemas.teacher import Role
+from evoscene_schemas.format.record import Name, Record
+from evoscene_schemas.format.teacher import Role
 
 Pixels = Float[Tensor, "batch view 3 size size"]  # RGB in [0, 1].
 Metres = Float[Tensor, "batch view depth_rows depth_columns"]

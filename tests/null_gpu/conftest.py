@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from benchmarks import null_gpu
-from tests.support.stores import random_episode, write_store
-from tests.trainer.helpers import KEY_FRAMES
+from testkit.stores import random_episode, write_store
+from testkit.training import KEY_FRAMES
 
 collect_ignore_glob = [] if null_gpu.is_loaded() else ["test_*.py"]
 

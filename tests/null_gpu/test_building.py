@@ -8,9 +8,9 @@ import torch
 from benchmarks.null_gpu import counted
 from evoscene_schemas import codec as codecs
 from evoscene_teachers import Speed, load
-from tests.support import sources
-from tests.support.commands import command, pipeline, weight_flags
-from tests.support.teachers import write_checkpoints, write_dinov2
+from testkit import sources
+from testkit.commands import command, pipeline, weight_flags
+from testkit.teachers import write_checkpoints, write_dinov2
 
 
 @pytest.fixture(scope="module")

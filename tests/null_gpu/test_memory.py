@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from benchmarks.null_gpu import training
-from evoscene_trainer.memory import StepMemory
+from evoscene_trainer.training.memory import StepMemory
 
 CARDS = {"24 GB": ("89", 22_400), "40 GB": ("80", 39_500), "48 GB": ("89", 45_000), "80 GB": ("90", 80_500)}
 

@@ -7,17 +7,17 @@ from torch._dynamo.utils import counters
 
 from benchmarks.null_gpu import counted
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_trainer.learner import Learner
-from evoscene_trainer.ranks import Ranks
-from evoscene_trainer.run import RunFolder
+from evoscene_trainer.distributed import DistContext
+from evoscene_trainer.evaluation.evaluate import evaluate_policy
+from evoscene_trainer.runs.folder import RunFolder
 from evoscene_trainer.serving import loading
-from evoscene_trainer.serving.evaluate import evaluate_policy
 from evoscene_trainer.serving.export import export_run
-from tests.support.stores import VIEWS, random_episode, write_store
-from tests.trainer.helpers import KEY_FRAMES, begun_with, run, seeded_checkpoint, tiny
-from tests.trainer.test_gpu_path import Operations
+from evoscene_trainer.training.state import TrainState
+from testkit.stores import VIEWS, random_episode, write_store
+from testkit.training import KEY_FRAMES, begun_with, run, seeded_checkpoint, tiny
+from tests.trainer.training.test_gpu_path import Operations
 
-GPU = Ranks(torch.device("cuda", 0))
+GPU = DistContext(torch.device("cuda", 0))
 ON_GPU = {"runtime.device": "cuda", "runtime.precision": "bf16", "data.held_out": 0.4, "data.colour_jitter": 0.1}
 VARIANTS = {
     "full": {},
@@ -72,13 +72,13 @@ def test_nothing_is_compiled_after_the_first_step(tmp_path, monkeypatch, backend
     settings = ON_GPU | {"runtime.compile": True, "batch.lanes": 1, "validation.every": 6, "data.held_out": 0.2}
     graphs, seen = [], set()
 
-    def step(learner, batches, rate, step=Learner.step):
+    def step(learner, batches, rate, step=TrainState.step):
         report = step(learner, batches, rate)
         graphs.append(counters["stats"]["unique_graphs"])
-        seen.add((report.step.deal.source[0, 0], report.step.has_word[0, 0].sum()))
+        seen.add((report.step.indices.source[0, 0], report.step.token_mask[0, 0].sum()))
         return report
 
-    monkeypatch.setattr(Learner, "step", step)
+    monkeypatch.setattr(TrainState, "step", step)
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     torch.compiler.reset()
     before = counters["stats"]["unique_graphs"]

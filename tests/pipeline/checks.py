@@ -1,6 +1,6 @@
 import numpy as np
 
-from tests.support.sources import band_colour, frame_number
+from testkit.sources import band_colour, frame_number
 
 
 def shown(store, episode, view=0):

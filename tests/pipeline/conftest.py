@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.teachers import write_checkpoints
+from testkit.teachers import write_checkpoints
 
 
 @pytest.fixture(scope="session")

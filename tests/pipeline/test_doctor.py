@@ -6,13 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from evoscene_pipeline import teacher_stage
 from evoscene_pipeline.doctor import machine, numerics
+from evoscene_pipeline.stages import features
 from evoscene_teachers import Speed
 from evoscene_teachers.built_in import Pi3Teacher
-from tests.support.commands import pipeline, weight_flags
-from tests.support.stores import random_episode, write_store
-from tests.support.teachers import write_checkpoints
+from testkit.commands import pipeline, weight_flags
+from testkit.stores import random_episode, write_store
+from testkit.teachers import write_checkpoints
 
 CPU = torch.device("cpu")
 
@@ -80,9 +80,9 @@ def test_a_containers_limits_count_and_not_the_hosts(tmp_path, monkeypatch):
 
 
 def test_the_share_of_waiting_leaves_out_the_start(monkeypatch):
-    clock = teacher_stage._GpuClock()
+    clock = features._GpuClock()
     for now, busy in [(100, 90), (104, 1), (108, 3)]:
-        monkeypatch.setattr(teacher_stage.time, "monotonic", lambda now=now: now)
+        monkeypatch.setattr(features.time, "monotonic", lambda now=now: now)
         clock.add(busy)
     assert clock.take().waiting_share == 0.5
     assert clock.take().total == 0

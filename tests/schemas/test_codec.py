@@ -3,7 +3,7 @@ import safetensors.torch
 import torch
 
 from evoscene_schemas import codec
-from evoscene_schemas.packing import NO_FEATURES, Packing
+from evoscene_schemas.format.packing import NO_FEATURES, Packing
 
 
 def transformer_like(*shape):

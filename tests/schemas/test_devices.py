@@ -9,10 +9,11 @@ from evoscene_schemas import devices
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_teachers import load
 from evoscene_trainer.serving.loading import open_policy
-from tests.support import sources
-from tests.support.commands import REPOSITORY, TOY, build_arguments, pipeline
-from tests.support.stores import random_episode, write_store
-from tests.trainer.helpers import KEY_FRAMES, run
+from testkit import sources
+from testkit.commands import TOY, build_arguments, pipeline
+from testkit.paths import REPOSITORY
+from testkit.stores import random_episode, write_store
+from testkit.training import KEY_FRAMES, run
 
 POLICY = REPOSITORY / "tests/fixtures/policy-v1"
 OLD_DRIVER = r"8 NVIDIA GPUs, but CUDA cannot start \(The driver is too old\).*driver 580 or later.*older CUDA"

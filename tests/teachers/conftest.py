@@ -3,7 +3,7 @@ import sys
 import pytest
 from huggingface_hub import constants
 
-from tests.support.teachers import write_checkpoints, write_dinov2
+from testkit.teachers import write_checkpoints, write_dinov2
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from tests.support.teachers import GOLDEN, reference_file
+from testkit.teachers import GOLDEN, reference_file
 
 EXACT = 2e-5
 THROUGH_THE_SOLVE = 1e-3

@@ -7,7 +7,7 @@ from PIL import Image
 
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_teachers import Teacher, load
-from tests.support.teachers import seeded_weights, write_checkpoint
+from testkit.teachers import seeded_weights, write_checkpoint
 from tests.teachers.goldens import DEPTH, IMAGES
 
 

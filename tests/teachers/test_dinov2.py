@@ -7,7 +7,7 @@ from transformers import AutoModel
 
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_teachers import describe, load
-from tests.support.teachers import write_dinov2
+from testkit.teachers import write_dinov2
 from tests.teachers.goldens import EXACT, IMAGES, relative_error
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from evoscene_teachers import load
-from tests.support.teachers import model_config, seeded_weights, write_checkpoint, write_checkpoints
+from testkit.teachers import model_config, seeded_weights, write_checkpoint, write_checkpoints
 from tests.teachers.goldens import DEPTH, EXACT, IMAGES, THROUGH_THE_SOLVE, WITH_MIRROR, golden_error, relative_error
 
 

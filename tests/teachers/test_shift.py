@@ -4,8 +4,8 @@ from safetensors.torch import load_file
 
 from evoscene_teachers.networks.moge_decoder import view_plane
 from evoscene_teachers.networks.shift import ShiftSolver
-from tests.support.seeded import noise
-from tests.support.teachers import GOLDEN
+from testkit.seeded import noise
+from testkit.teachers import GOLDEN
 
 UV = view_plane(64).flatten(1)
 ALL = torch.ones(1, 64 * 64, dtype=torch.bool)

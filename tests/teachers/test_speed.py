@@ -6,7 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.flop_counter import FlopCounterMode
 
 from evoscene_teachers import Speed, load
-from tests.support.teachers import model_config, shapes
+from testkit.teachers import hollow_checkpoint
 from tests.teachers.goldens import DEPTH, EXACT, IMAGES, THROUGH_THE_SOLVE, WITH_MIRROR, golden_error, relative_error
 
 HALF = Speed(half_precision=True)
@@ -95,14 +95,6 @@ def test_blocks_share_whole_graphs_across_batch_sizes(tiny):
     assert counter.frame_count == graphs + 1  # PyTorch treats a size of 1 apart, which Pi3 has across views.
     with_holes = teachers[1](IMAGES, depth=DEPTH)[0]  # Takes the block past the 8 graphs that PyTorch allows.
     assert golden_error(with_holes, "lingbot-depth", "features_masked") < EXACT
-
-
-def hollow_checkpoint(folder, network):
-    """Full-size shapes in a small file: every tensor is one number, repeated."""
-    tensors = {key: torch.ones(()).expand(shape) for key, shape in shapes(network, "full").items()}
-    content = tensors if network == "pi3" else {"model_config": model_config(network, "full"), "model": tensors}
-    torch.save(content, folder / network)
-    return folder / network
 
 
 def test_no_more_flops_than_the_features_need(tmp_path):

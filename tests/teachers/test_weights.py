@@ -9,7 +9,7 @@ import torch
 
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_teachers import describe, load, outline
-from tests.support.teachers import model_config, seeded_weights, write_checkpoint
+from testkit.teachers import model_config, seeded_weights, write_checkpoint
 from tests.teachers.goldens import IMAGES
 
 TEACHER_OF = {"pi3": "pi3", "lingbot-depth": "lingbot-depth", "moge": "lingbot-depth"}

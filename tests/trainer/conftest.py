@@ -1,8 +1,11 @@
 import pytest
 import torch
 
-from tests.support.stores import random_episode, write_store
-from tests.trainer.helpers import KEY_FRAMES
+from evoscene_trainer.serving.export import export_run
+from evoscene_trainer.serving.loading import open_policy
+from testkit.serving import serving
+from testkit.stores import random_episode, write_store
+from testkit.training import KEY_FRAMES, run
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -33,3 +36,38 @@ def mixed(tmp_path_factory):
     ]
     partial = write_store(root / "partial", episodes, views=("head", "right_wrist"), codec="fp32", **common)
     return {root / "full": full, root / "partial": partial}
+
+
+@pytest.fixture(scope="session")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("serving")
+
+
+@pytest.fixture(scope="session")
+def truth(root):
+    """What `root / "store"` holds."""
+    return write_store(root / "store", [random_episode(14, seed=i) for i in range(5)], key_frames=KEY_FRAMES)
+
+
+@pytest.fixture(scope="session")
+def trained(root, truth):
+    """Its horizon is 6 and its spacing 4. Two of the five episodes are held out."""
+    run([root / "store"], root / "run", 3, {"model.spacing": 4, "data.held_out": 0.4})
+    return root / "run"
+
+
+@pytest.fixture(scope="session")
+def exported(root, trained):
+    export_run(trained, root / "policy")
+    return root / "policy"
+
+
+@pytest.fixture
+def policy(exported):
+    return open_policy(exported, "cpu")
+
+
+@pytest.fixture(scope="session")
+def port(exported):
+    with serving(exported, "--max-message", 2) as port:
+        yield port

@@ -7,7 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.trainer.helpers import as_arguments
+from testkit.paths import REPOSITORY
+from testkit.training import as_arguments
 
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
@@ -33,7 +34,7 @@ def launch(stores, out, steps, settings, ranks=1, expect=0, first_rank=None, **l
             environment = shared | {"RANK": str(rank)} | (last_rank if rank == ranks - 1 else {})
             environment |= first_rank if first_rank and rank == 0 else {}
             with log.open("w") as file:
-                root = Path(__file__).parents[2]
+                root = REPOSITORY
                 processes.append(subprocess.Popen(command, env=environment, stdout=file, stderr=file, cwd=root))
         codes = [process.wait(timeout=600) for process in processes]
     finally:

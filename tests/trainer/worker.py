@@ -16,7 +16,7 @@ ABSENT = ("evoscene_teachers", "evoscene_pipeline", "ray", "av", "h5py", "zarr",
 
 
 def fill_disk(run, store):
-    from evoscene_trainer import checkpoint
+    from evoscene_trainer.runs import checkpoint
 
     def full(*_):
         raise OSError(28, os.strerror(28))
@@ -29,7 +29,7 @@ def block_logs(run, store):
     (run / "pictures").touch()
     (run / "metrics.jsonl").unlink()
     (run / "metrics.jsonl.partial").mkdir()
-    from evoscene_trainer.log import Log
+    from evoscene_trainer.monitoring.log import Log
 
     before(Log, "close", lambda _: (run / "metrics.jsonl.partial").rmdir())
 
@@ -48,11 +48,14 @@ def before(owner, name, action):
 
 def main():
     sys.modules.update(dict.fromkeys(ABSENT))
-    from evoscene_schemas.store import Store
-    from evoscene_trainer import checkpoint, cli, learner, monitor
+    from evoscene_schemas.reader.store import Store
+    from evoscene_trainer import cli
+    from evoscene_trainer.monitoring import metrics
+    from evoscene_trainer.runs import checkpoint
+    from evoscene_trainer.training import state
 
     seen = {"rows": [], "gathers": [], "reductions": [], "moments": [], "finished": []}
-    before(monitor.Monitor, "add", lambda _, report: seen["finished"].append(report.step.number))
+    before(metrics.Monitor, "add", lambda _, report: seen["finished"].append(report.step.number))
     out = Path(sys.argv[sys.argv.index("--out") + 1])
     before(Store, "read_images", lambda store, row, _: seen["rows"].append([str(store.folder), int(row)]))
     if os.environ["WORLD_SIZE"] != "1":
@@ -79,7 +82,7 @@ def main():
             os.kill(os.getpid(), int(os.environ.get("SIGNAL", signal.SIGKILL)))
 
     places = {
-        "step": (learner.Learner, "step"),
+        "step": (state.TrainState, "step"),
         "write": (checkpoint, "file_checksum"),
         "commit": (checkpoint, "sweep"),
     }

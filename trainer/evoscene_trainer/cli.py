@@ -8,7 +8,7 @@ import typer
 
 from evoscene_schemas.commands import StrictCommand
 from evoscene_schemas.errors import plain_errors
-from evoscene_trainer.presets import PRESETS
+from evoscene_trainer.config.presets import PRESETS
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -33,8 +33,8 @@ def main(
     """Train EvoScene-VLA from stored teacher features. Run the same command again to continue."""
     # Read when torch is imported. Threads that spin while they wait make small steps crawl on a busy machine.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    from evoscene_trainer import overrides
-    from evoscene_trainer.run import RunFolder
+    from evoscene_trainer.config import overrides
+    from evoscene_trainer.runs.folder import RunFolder
 
     with plain_errors():
         flags = {key: value for key, value in {"steps": steps, "seed": seed}.items() if value is not None}

@@ -11,23 +11,23 @@ import torch
 
 from evoscene_schemas.devices import compiler_errors
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_trainer.checkpoint import Saver
-from evoscene_trainer.config import Config
+from evoscene_trainer.config.schema import Config
 from evoscene_trainer.data.corpus import Corpus
-from evoscene_trainer.data.lanes import Deal
 from evoscene_trainer.data.loader import MicroBatch
-from evoscene_trainer.data.remote import fetch_ahead
+from evoscene_trainer.data.prefetch import fetch_ahead
+from evoscene_trainer.data.sampler import StepIndices
 from evoscene_trainer.data.steps import make_lanes, plan_steps
-from evoscene_trainer.flops import FlopCounter
-from evoscene_trainer.learner import Report
-from evoscene_trainer.log import Log, check_tracker
-from evoscene_trainer.monitor import Monitor
-from evoscene_trainer.optimizer import learning_rate
-from evoscene_trainer.picture import draw_foresight
-from evoscene_trainer.planning import total_steps
-from evoscene_trainer.ranks import join_ranks, tell
-from evoscene_trainer.run import RunFolder
-from evoscene_trainer.session import WITHOUT_COMPILER, Session, start
+from evoscene_trainer.distributed import init_distributed, tell
+from evoscene_trainer.monitoring.flops import FlopCounter
+from evoscene_trainer.monitoring.log import Log, check_tracker
+from evoscene_trainer.monitoring.metrics import Monitor
+from evoscene_trainer.monitoring.preview import draw_preview
+from evoscene_trainer.runs.checkpoint import Saver
+from evoscene_trainer.runs.folder import RunFolder
+from evoscene_trainer.training.new_run import total_steps
+from evoscene_trainer.training.optimizer import learning_rate
+from evoscene_trainer.training.startup import WITHOUT_COMPILER, Session, start
+from evoscene_trainer.training.state import StepResult
 
 # What terminals and job schedulers send before they kill.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP, signal.SIGXCPU)
@@ -40,7 +40,7 @@ def train(stores: Sequence[str], out: Path, config: Config, typed: Collection[st
     """
     folder = RunFolder(out)
     check_tracker(config)
-    with join_ranks(config.runtime.device) as ranks, ExitStack() as stack:
+    with init_distributed(config.runtime.device) as ranks, ExitStack() as stack:
         try:
             session = start(stores, folder, config, ranks, stack, typed)
             steps = total_steps(config, session.corpus)
@@ -66,12 +66,12 @@ class Loop:
     def __init__(self, session: Session, steps: int, caught: set[int], stack: ExitStack) -> None:
         folder, record, corpus, ranks = session.folder, session.record, session.corpus, session.ranks
         self._session, self._config, self._steps, self._caught = session, record.config, steps, caught
-        self._log = stack.enter_context(closing(Log(folder, record, session.done, steps))) if ranks.leads else None
+        self._log = stack.enter_context(closing(Log(folder, record, session.done, steps))) if ranks.is_main else None
         self._saver = Saver(folder, record, ranks, best=self._log.best_step if self._log else lambda: None)
         self._monitor = Monitor(record, FlopCounter(session.learner.model), ranks, corpus.chunks(held_out=False))
         self._unread: list[str] = []
         self._batches = self._stream(stack)
-        self._sound: Report | None = None  # Of the step whose outcome the learner holds.
+        self._sound: StepResult | None = None  # Of the step whose outcome the learner holds.
         self.saved = self._logged = session.done
 
     def run(self) -> int:
@@ -81,7 +81,7 @@ class Loop:
             stopped_by = self._take_steps()
         except Exception:
             # A rank cannot save alone. So all that several ranks can foresee goes through the loss, to `_give_up`.
-            if ranks.count == 1 and not learner.optimizer.is_updating and not self._saver.has_failed:
+            if ranks.world_size == 1 and not learner.optimizer.is_updating and not self._saver.has_failed:
                 with suppress(Exception):  # A device that has failed gives nothing back, and the first error says why.
                     self._save_before_an_error()
             raise
@@ -94,7 +94,7 @@ class Loop:
         session, config, remaining = self._session, self._config, self._steps - self._session.done
         corpus, loader = session.corpus, session.loader
 
-        def deal_again() -> Iterator[Deal]:
+        def deal_again() -> Iterator[StepIndices]:
             lanes = make_lanes(corpus, config, corpus.starts(held_out=False), config.seed, session.position)
             return islice(lanes, remaining)
 
@@ -109,8 +109,8 @@ class Loop:
             report = self._session.learner.step(self._batches, learning_rate(config.optimizer, step, self._steps))
             self._sound = None  # Until the device has said whether this step counts.
             stopped_by, save_failed = self._vote()
-            report = report._replace(errors=report.errors.cpu(), gradient_norm=report.gradient_norm.cpu())
-            if not (report.errors.isfinite().all() and report.gradient_norm.isfinite()):
+            report = report._replace(losses=report.losses.cpu(), gradient_norm=report.gradient_norm.cpu())
+            if not (report.losses.isfinite().all() and report.gradient_norm.isfinite()):
                 self._session.learner.take_back()
                 self._sound = earlier
                 raise self._give_up(report)
@@ -137,17 +137,19 @@ class Loop:
     def _vote(self) -> tuple[int, bool]:
         """A signal or a failed save on any rank stops them all after the same step."""
         ranks, own = self._session.ranks, [number in self._caught for number in STOP_SIGNALS]
-        *signals, failed = ranks.sum(torch.tensor([*own, self._saver.has_failed]).int().to(ranks.device)).tolist()
+        *signals, failed = ranks.all_reduce(
+            torch.tensor([*own, self._saver.has_failed]).int().to(ranks.device)
+        ).tolist()
         return next((number for number, vote in zip(STOP_SIGNALS, signals, strict=True) if vote), 0), bool(failed)
 
-    def _write_line(self, report: Report) -> None:
+    def _write_line(self, report: StepResult) -> None:
         self._logged = report.step.number
         line = self._monitor.line(report, learning_rate(self._config.optimizer, self._logged, self._steps))
         if self._log:
             self._log.write(line)
 
-    def _save(self, report: Report) -> None:
-        self._saver.save(report.step.number, report.step.deal.after, self._session.learner.state())
+    def _save(self, report: StepResult) -> None:
+        self._saver.save(report.step.number, report.step.indices.after, self._session.learner.state())
         self.saved = report.step.number
 
     def _save_before_an_error(self) -> None:
@@ -160,10 +162,10 @@ class Loop:
         if report and self._session.folder.checkpoint(self.saved).exists():
             self._session.ranks.say(f"Saved step {self.saved}, the last sound one.")
 
-    def _give_up(self, report: Report) -> EvoSceneError:
+    def _give_up(self, report: StepResult) -> EvoSceneError:
         """On all ranks at once."""
         self._save_before_an_error()
-        if causes := [cause for own in self._session.ranks.exchange(self._unread) for cause in own]:
+        if causes := [cause for own in self._session.ranks.all_gather_object(self._unread) for cause in own]:
             return EvoSceneError(f"Step {report.step.number} could not be read: {causes[0]}")
         return _not_finite(report, self._session.corpus)
 
@@ -178,10 +180,10 @@ class Loop:
             elif log:
                 tell(f"warning: The validation of step {step} failed or is not finite. Training goes on without it.")
         if "3d" in session.record.teachers:
-            foresight = session.learner.foresee(plan_steps(*inputs, held_out=has_held_out), unread)
-            if log and foresight:
+            preview = session.learner.preview(plan_steps(*inputs, held_out=has_held_out), unread)
+            if log and preview:
                 with log.optional("The picture"):
-                    log.show(draw_foresight(foresight, session.record), step)
+                    log.show(draw_preview(preview, session.record), step)
         if unread:
             tell(f"warning: {unread[0]}")
 
@@ -199,11 +201,11 @@ def _caught_signals() -> Iterator[set[int]]:
             signal.signal(number, handler)
 
 
-def _not_finite(report: Report, corpus: Corpus) -> EvoSceneError:
-    deal, broken = report.step.deal, ~report.errors.isfinite().all(dim=0).numpy()
+def _not_finite(report: StepResult, corpus: Corpus) -> EvoSceneError:
+    indices, broken = report.step.indices, ~report.losses.isfinite().all(dim=0).numpy()
     what, suspects = ("loss", broken) if broken.any() else ("gradient", np.ones_like(broken))
-    stores = (corpus.sources[index].store for index in deal.source[suspects])
-    names = (f"  {s.folder}: {s.index.locate(row)}" for s, row in zip(stores, deal.row[suspects], strict=True))
+    stores = (corpus.sources[index].store for index in indices.source[suspects])
+    names = (f"  {s.folder}: {s.index.locate(row)}" for s, row in zip(stores, indices.row[suspects], strict=True))
     return EvoSceneError(
         f"The {what} of step {report.step.number} is not finite, so the weights were left as they were. It came from:\n"
         + "\n".join(names)

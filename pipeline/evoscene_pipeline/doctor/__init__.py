@@ -7,13 +7,12 @@ from collections.abc import Callable
 
 import torch
 
+from evoscene_pipeline.config.build import BuildConfig
 from evoscene_pipeline.doctor import machine, numerics
 from evoscene_pipeline.doctor.finding import Finding
-from evoscene_pipeline.request import Request
-from evoscene_pipeline.teachers import check_names
+from evoscene_pipeline.plan.teachers import check_names
 from evoscene_schemas.devices import choose_device, gpu_count
-from evoscene_schemas.errors import EvoSceneError
-from evoscene_schemas.retry import first_line
+from evoscene_schemas.errors import EvoSceneError, first_line
 from evoscene_teachers import Speed
 
 NAME_WIDTH = 24
@@ -46,7 +45,7 @@ class _Report:
         print(wrapper.fill(finding.text), flush=True)
 
 
-def examine_machine(request: Request, stride: int, store: str | None) -> bool:
+def examine_machine(request: BuildConfig, stride: int, store: str | None) -> bool:
     """Whether it found no problem."""
     check_names(request)
     frames, report = numerics.trial_frames(store), _Report()

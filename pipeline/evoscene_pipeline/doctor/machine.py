@@ -8,10 +8,11 @@ from pathlib import Path
 import torch
 
 from evoscene_pipeline.doctor.finding import Finding
-from evoscene_pipeline.parallel import cpu_count
-from evoscene_pipeline.sizing import cores_per_gpu, readable
+from evoscene_pipeline.plan.estimate import cores_per_gpu
+from evoscene_pipeline.utils.parallel import cpu_count
 from evoscene_schemas.devices import check_compiler, choose_device, describe_device, gpu_count, has_bf16
 from evoscene_schemas.errors import EvoSceneError
+from evoscene_schemas.text import readable_size
 
 # The least GPU memory for each use: the peaks in docs/performance.md, with room for the CUDA context.
 GPU_NEEDS = {"building": 5e9, "serving": 11e9, "the lora preset": 21e9, "the paper preset on 8 GPUs": 36e9}
@@ -50,8 +51,8 @@ def compiler(device: torch.device) -> Finding:
 
 def gpu_memory(index: int) -> Finding:
     free, total = torch.cuda.mem_get_info(index)
-    text = f"{readable(free)} of {readable(total)} is free."
-    if not (short := [f"{use} ({readable(need)})" for use, need in GPU_NEEDS.items() if free < need]):
+    text = f"{readable_size(free)} of {readable_size(total)} is free."
+    if not (short := [f"{use} ({readable_size(need)})" for use, need in GPU_NEEDS.items() if free < need]):
         return Finding("ok", text)
     remedy = "Stop other processes that use it" if free < 0.9 * total else "Use a larger card for that"
     text = f"{text} That is too little for {', '.join(short)}. {remedy}."
@@ -62,10 +63,10 @@ def host_memory(gpus: int) -> Finding:
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     allowed, needed = min(physical, _cgroup_limit("memory.max")), HOST_BYTES_PER_WORKER * max(gpus, 1)
     if allowed >= needed:
-        return Finding("ok", f"This process may use {readable(allowed)}.")
+        return Finding("ok", f"This process may use {readable_size(allowed)}.")
     return Finding(
         "warning",
-        f"This process may use {readable(allowed)}, and loading the default teachers can take {readable(needed)}. Ask "
+        f"This process may use {readable_size(allowed)}, and loading the default teachers can take {readable_size(needed)}. Ask "
         "for more memory, or name fewer GPUs in CUDA_VISIBLE_DEVICES.",
     )
 
@@ -74,10 +75,10 @@ def shared_memory(gpus: int) -> Finding:
     if gpus < 2:
         return Finding("skipped", "Only training on several GPUs needs it.")
     if (free := shutil.disk_usage(SHARED_MEMORY).free) >= SHARED_BYTES:
-        return Finding("ok", f"{SHARED_MEMORY} has {readable(free)} free.")
+        return Finding("ok", f"{SHARED_MEMORY} has {readable_size(free)} free.")
     return Finding(
         "problem",
-        f"{SHARED_MEMORY} has only {readable(free)} free, and NCCL needs it to train on several GPUs. With Docker, "
+        f"{SHARED_MEMORY} has only {readable_size(free)} free, and NCCL needs it to train on several GPUs. With Docker, "
         "pass --ipc=host.",
     )
 

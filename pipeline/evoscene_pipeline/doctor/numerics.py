@@ -12,7 +12,7 @@ from torch import Tensor
 import evoscene_teachers
 from evoscene_pipeline.doctor.finding import Finding
 from evoscene_schemas.devices import avoid_cudnn_attention, compiler_errors, has_bf16
-from evoscene_schemas.store import open_store
+from evoscene_schemas.reader.store import open_store
 from evoscene_teachers import Speed
 from evoscene_teachers.speed import WITHOUT_COMPILER
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from evoscene_pipeline.sources import lerobot, rlds, robotwin, robotwin_zarr
+from evoscene_pipeline.sources import lerobot, rlds
 from evoscene_pipeline.sources.recording import Dataset, Place
+from evoscene_pipeline.sources.robotwin import hdf5, zarr_store
 
-FORMATS: tuple[Callable[[Place], Dataset | None], ...] = (lerobot.find, robotwin_zarr.find, robotwin.find, rlds.find)
+FORMATS: tuple[Callable[[Place], Dataset | None], ...] = (lerobot.find, zarr_store.find, hdf5.find, rlds.find)

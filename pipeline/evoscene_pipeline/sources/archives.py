@@ -16,7 +16,7 @@ from typing import IO
 import xxhash
 
 from evoscene_pipeline.sources.recording import BadInput, Place, reading
-from evoscene_pipeline.sources.selection import Selection
+from evoscene_pipeline.utils.selection import Selection
 from evoscene_schemas.errors import EvoSceneError
 
 # Episodes are already compressed, so real archives grow by far less.

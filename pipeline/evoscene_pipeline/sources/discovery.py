@@ -13,10 +13,10 @@ import xxhash
 from tqdm import tqdm
 
 from evoscene_pipeline.sources import FORMATS, archives, hub
-from evoscene_pipeline.sources.recording import BadInput, Dataset, Entry, Place, missing, reading
-from evoscene_pipeline.sources.selection import Selection
+from evoscene_pipeline.sources.recording import BadInput, Dataset, EpisodeRef, Place, missing, reading
+from evoscene_pipeline.utils.selection import Selection
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_schemas.manifest import MANIFEST, WORKSPACE, Removed
+from evoscene_schemas.format.manifest import MANIFEST, WORKSPACE, Removed
 from evoscene_schemas.text import listing
 
 MAX_DEPTH = 8
@@ -135,8 +135,8 @@ class _Packed:
 _Item = Dataset | BadInput | _Packed
 
 
-def _by_number(entries: Iterable[Entry]) -> dict[int, Entry]:
-    found: dict[int, Entry] = {}
+def _by_number(entries: Iterable[EpisodeRef]) -> dict[int, EpisodeRef]:
+    found: dict[int, EpisodeRef] = {}
     for entry in entries:
         first = found.setdefault(entry.number, entry)
         if first.file and entry.file and first.file.resolve() != entry.file.resolve():

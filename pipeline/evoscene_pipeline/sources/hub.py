@@ -8,15 +8,15 @@ from pathlib import Path, PurePosixPath
 
 from tqdm import tqdm
 
-from evoscene_pipeline.parallel import map_ahead
 from evoscene_pipeline.sources import rlds
 from evoscene_pipeline.sources.lerobot.layout import shared_files
 from evoscene_pipeline.sources.lerobot.meta import read_meta
+from evoscene_pipeline.sources.media.json_files import read_json
 from evoscene_pipeline.sources.recording import Place, reading
-from evoscene_pipeline.sources.selection import Selection
-from evoscene_pipeline.sources.text import read_json
+from evoscene_pipeline.utils.parallel import map_ahead
+from evoscene_pipeline.utils.selection import Selection
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_schemas.hub import HubPath, is_hub_id
+from evoscene_schemas.storage.hub import HubPath, is_hub_id
 
 DOWNLOADS_AT_ONCE = 8
 _CARD, _INFO = PurePosixPath("README.md"), PurePosixPath("meta/info.json")

@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Literal
 
-from evoscene_schemas.record import MAX_NAME_BYTES
-from evoscene_schemas.robot import words
+from evoscene_schemas.format.record import MAX_NAME_BYTES
+from evoscene_schemas.format.robot import words
 
 Shows = Literal["colour", "depth", "either"]  # "either" may be a colour camera, and may be something else.
 

@@ -1,6 +1,5 @@
 """What every format gives the pipeline. A format is a module with `find(place) -> Dataset | None`."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -11,8 +10,8 @@ from typing import Protocol
 import numpy as np
 
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_schemas.robot import Dimension, Kind, Signals
-from evoscene_schemas.rows import Rows
+from evoscene_schemas.format.members import Rows
+from evoscene_schemas.format.robot import Dimension, Kind, Signals
 
 # Limits, far above real data, so that a wrong or hostile header cannot use up the machine.
 MAX_PIXELS = 8192 * 4096
@@ -72,7 +71,7 @@ class Recording:
 
 
 @dataclass(frozen=True)
-class Entry:
+class EpisodeRef:
     """An episode that has not been opened yet. It travels to the workers, so `open` must pickle."""
 
     number: int
@@ -101,7 +100,7 @@ class Place:
 class Dataset:
     place: Place
     format: str
-    entries: Sequence[Entry]
+    entries: Sequence[EpisodeRef]
     name_parts: int = 1  # How many of the label's last parts name it.
     notes: tuple[str, ...] = ()
     is_whole: bool = True  # False if it was given as single files, and so may have other episodes.
@@ -157,12 +156,6 @@ def check_length(path: Path, frames: int) -> None:
 def check_size(path: Path, height: int, width: int) -> None:
     if height * width > MAX_PIXELS:
         raise BadInput(f"{path} has images of {width}x{height}, and the limit is {MAX_PIXELS:,} pixels")
-
-
-def episode_number(name: str) -> int | None:
-    """Of a file or folder named in any of the usual ways: episode7, episode_7, episode_000007.mp4."""
-    match = re.fullmatch(r"episode[_-]?(\d+)(\.\w+)?", name, re.IGNORECASE)
-    return int(match[1]) if match else None
 
 
 def is_blank(text: str) -> bool:

@@ -6,25 +6,25 @@ from collections.abc import Mapping
 import numpy as np
 from jaxtyping import Int
 
-from evoscene_trainer.config import Config
-from evoscene_trainer.data.corpus import Corpus, Source
+from evoscene_trainer.config.schema import Config
+from evoscene_trainer.data.corpus import Corpus, StoreData
 from evoscene_trainer.data.steps import make_lanes
+from evoscene_trainer.distributed import DistContext
 from evoscene_trainer.policy.bars import Bars, Widths, find_bars
-from evoscene_trainer.ranks import Ranks
-from evoscene_trainer.run import RunRecord
+from evoscene_trainer.runs.folder import RunRecord
 
 FRAMES_PER_STORE = 48
 REMOTE_SHARDS = 4
 USUAL = 1 / 8  # Of a store's frames. Fewer than that are dark moments, and not a way of recording.
 
 
-def with_bars(record: RunRecord, corpus: Corpus, ranks: Ranks) -> RunRecord:
+def with_bars(record: RunRecord, corpus: Corpus, ranks: DistContext) -> RunRecord:
     """Every rank calls this. Only the first one reads, since a remote store gives whole shards."""
     bars: dict[str, Bars] = {}
-    with ranks.together():
-        if ranks.leads and corpus.resize == "stretch":  # Padding gives a frame the same bars, once or twice.
-            bars = _measure(corpus, record.config, ranks.count)
-    bars = ranks.exchange(bars)[0]
+    with ranks.sync_errors():
+        if ranks.is_main and corpus.resize == "stretch":  # Padding gives a frame the same bars, once or twice.
+            bars = _measure(corpus, record.config, ranks.world_size)
+    bars = ranks.all_gather_object(bars)[0]
     if bars:
         ranks.say(f"The frames of {', '.join(bars)} have black bars, which serving will keep.")
     return record.replace(policy=record.policy.replace(bars=bars))
@@ -32,12 +32,12 @@ def with_bars(record: RunRecord, corpus: Corpus, ranks: Ranks) -> RunRecord:
 
 def _measure(corpus: Corpus, config: Config, rank_count: int) -> dict[str, Bars]:
     """For each view that usually has bars in some store."""
-    deal = make_lanes(corpus, config, corpus.starts(held_out=False), config.seed).deal()
+    indices = make_lanes(corpus, config, corpus.starts(held_out=False), config.seed).next_step()
     own_lanes = slice(max(1, config.batch.lanes // rank_count))
     narrowest: dict[str, list[Int[np.ndarray, " axis"]]] = defaultdict(list)  # By view, one for each store.
     widest: dict[str, list[Int[np.ndarray, " axis"]]] = defaultdict(list)
     for number, source in enumerate(corpus.sources):
-        first_rows = deal.row[:, own_lanes][deal.source[:, own_lanes] == number]
+        first_rows = indices.row[:, own_lanes][indices.source[:, own_lanes] == number]
         for view, found in _sample(source, first_rows).items():
             narrowest[view].append(np.min(found, axis=0))
             widest[view].append(np.quantile(found, 1 - USUAL, axis=0, method="lower"))
@@ -48,7 +48,7 @@ def _measure(corpus: Corpus, config: Config, rank_count: int) -> dict[str, Bars]
     }
 
 
-def _sample(source: Source, first_rows: Int[np.ndarray, " row"]) -> Mapping[str, list[Widths]]:
+def _sample(source: StoreData, first_rows: Int[np.ndarray, " row"]) -> Mapping[str, list[Widths]]:
     """The bars of training frames that are spread evenly over the store, by view."""
     store, rows = source.store, np.flatnonzero(source.training)
     if store.cache:

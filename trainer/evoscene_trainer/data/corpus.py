@@ -10,26 +10,26 @@ import numpy as np
 import xxhash
 from jaxtyping import Bool, Float, Int
 
-from evoscene_schemas.cache import Cache, default_cache_folder
-from evoscene_schemas.chunks import action_chunks, has_loss, target_rows
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_schemas.manifest import FRAMES
-from evoscene_schemas.mixing import Extents
-from evoscene_schemas.opening import known_columns
-from evoscene_schemas.rows import phrasings
-from evoscene_schemas.store import Store, open_store
-from evoscene_schemas.teacher import Role, TeacherCard
-from evoscene_trainer.config import Config
-from evoscene_trainer.data import choices
-from evoscene_trainer.data.lanes import Starts
+from evoscene_schemas.format.chunks import action_chunks, has_loss, target_rows
+from evoscene_schemas.format.manifest import FRAMES
+from evoscene_schemas.format.members import phrasings
+from evoscene_schemas.format.mixing import Extents
+from evoscene_schemas.format.teacher import Role, TeacherCard
+from evoscene_schemas.reader.store import Store, open_store
+from evoscene_schemas.reader.validate import known_columns
+from evoscene_schemas.storage.cache import Cache, default_cache_folder
+from evoscene_trainer.config.schema import Config
+from evoscene_trainer.data import compatibility
+from evoscene_trainer.data.sampler import Starts
 from evoscene_trainer.data.split import Episodes, hold_out
-from evoscene_trainer.run import RunRecord, StorePin
+from evoscene_trainer.runs.folder import RunRecord, StorePin
 
 WIDEST_DEFAULT_WINDOW = 64  # The first step waits for as many shards.
 
 
 @dataclass(frozen=True)
-class Needs:
+class TargetSpec:
     """Which frames of which column a teacher role reads for a chunk."""
 
     teacher: TeacherCard
@@ -49,36 +49,36 @@ class Corpus:
             stores = self._as_begun(stores, run)
             self.robot, self.fps = run.policy.robot, run.policy.fps
             self.state, self.action = (
-                choices.Signals(v.signals, v.dimensions) for v in (run.policy.state, run.policy.action)
+                compatibility.SignalChoice(v.signals, v.dimensions) for v in (run.policy.state, run.policy.action)
             )
         else:
-            self.robot, self.fps = choices.choose_robot(stores), choices.choose_rate(stores)
-            self.state = choices.choose_signals(stores, "state", data.state)
-            self.action = choices.choose_signals(stores, "action", data.action)
-        self.views = choices.choose_views(stores)
-        self.image_size, self.resize = choices.agreed(
+            self.robot, self.fps = compatibility.choose_robot(stores), compatibility.choose_rate(stores)
+            self.state = compatibility.choose_signals(stores, "state", data.state)
+            self.action = compatibility.choose_signals(stores, "action", data.action)
+        self.views = compatibility.choose_views(stores)
+        self.image_size, self.resize = compatibility.agreed(
             stores,
             "image size and resizing",
             lambda store: (store.settings.image_size, store.settings.resize),
             "Build them with the same --image-size and --resize.",
         )
-        self.timing = choices.choose_timing(stores, config)
-        self.needs: dict[Role, Needs] = {}
+        self.timing = compatibility.choose_timing(stores, config)
+        self.needs: dict[Role, TargetSpec] = {}
         # A column that was added to the store since the start must not change who teaches.
         chosen = run.stores[0].teachers if run else {"3d": data.teacher_3d, "depth": data.teacher_depth}
         if config.model.slots and (loss.rep or loss.pred):
             key_frames = self.timing.key_frames if loss.pred else ()
-            self.needs["3d"] = Needs(choices.choose_teacher(stores, "3d", chosen["3d"]), key_frames)
+            self.needs["3d"] = TargetSpec(compatibility.choose_teacher(stores, "3d", chosen["3d"]), key_frames)
         if config.model.slots and loss.geo:
-            self.needs["depth"] = Needs(choices.choose_teacher(stores, "depth", chosen["depth"]), ())
+            self.needs["depth"] = TargetSpec(compatibility.choose_teacher(stores, "depth", chosen["depth"]), ())
         self.cached_stores = sum(store.cache is not None for store in stores)
         pins = run.stores if run else [None] * len(stores)
-        self.sources = [Source(store, self, config, pin) for store, pin in zip(stores, pins, strict=True)]
+        self.sources = [StoreData(store, self, config, pin) for store, pin in zip(stores, pins, strict=True)]
         if run:
             held_out, marks = [pin.held_out for pin in run.stores], [pin.marks for pin in run.stores]
         else:
             extents = [Extents.of(str(s.store.folder), s.spans, s.state, s.action) for s in self.sources]
-            choices.check_mixing(stores, extents, self.state, self.action, data.mix)
+            compatibility.check_mixing(stores, extents, self.state, self.action, data.mix)
             episodes = [source.episodes(data.source_splits) for source in self.sources]
             held_out = hold_out(episodes, data.held_out)
             marks = [own.marks(set(names)) for own, names in zip(episodes, held_out, strict=True)]
@@ -119,7 +119,7 @@ class Corpus:
         return sum(int(np.count_nonzero(starts.usable)) for starts in self.starts(held_out))
 
 
-class Source:
+class StoreData:
     """One store."""
 
     def __init__(self, store: Store, corpus: Corpus, config: Config, pin: StorePin | None) -> None:

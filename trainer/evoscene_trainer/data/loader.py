@@ -18,22 +18,22 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_schemas.teacher import Role
-from evoscene_trainer.config import Config
-from evoscene_trainer.data.corpus import Corpus, Source
+from evoscene_schemas.format.teacher import Role
+from evoscene_trainer.config.schema import Config
+from evoscene_trainer.data.corpus import Corpus, StoreData
 from evoscene_trainer.data.randomness import draw_times, jitter_colours
 from evoscene_trainer.data.steps import Step
+from evoscene_trainer.distributed import DistContext
 from evoscene_trainer.objective.batch import Batch, Targets
 from evoscene_trainer.policy.expert import Flow
 from evoscene_trainer.policy.masks import Presence
 from evoscene_trainer.policy.spec import PolicySpec
-from evoscene_trainer.ranks import Ranks
 
 RING = 3  # One micro-batch in use, and two being read.
 # Teacher values that are dequantised together: enough to keep a GPU busy, and few enough for a CPU's cache.
 GROUP_VALUES = {"cuda": 2**25, "cpu": 2**20}
 Job = Callable[[], None]
-Members = tuple[Source, Int[np.ndarray, " member"]]  # The chunks of a micro-batch that take targets from one store.
+Members = tuple[StoreData, Int[np.ndarray, " member"]]  # The chunks of a micro-batch that take targets from one store.
 
 
 class MicroBatch(NamedTuple):
@@ -52,14 +52,14 @@ class _Buffers:
 
 
 class Loader:
-    def __init__(self, corpus: Corpus, spec: PolicySpec, config: Config, ranks: Ranks) -> None:
+    def __init__(self, corpus: Corpus, spec: PolicySpec, config: Config, ranks: DistContext) -> None:
         self._corpus, self._spec, self._device = corpus, spec, ranks.device
         self._unroll, self._readers = config.batch.unroll, config.runtime.readers
         self._pure_noise = config.loss.pure_noise
-        most = math.ceil(config.batch.lanes / ranks.count)
+        most = math.ceil(config.batch.lanes / ranks.world_size)
         self.passes = math.ceil(most / (config.batch.micro_lanes or most))  # Micro-batches per step.
         self.width = math.ceil(most / self.passes)  # Lanes per micro-batch.
-        self.lanes = ranks.share(config.batch.lanes)
+        self.lanes = ranks.local_range(config.batch.lanes)
         per_view = sum((1 + len(n.key_frames)) * n.teacher.tokens * n.teacher.width for n in corpus.needs.values())
         fitting = GROUP_VALUES[ranks.device.type] // max(per_view * len(corpus.views), 1)
         self._group = max(1, min(fitting, self.width * self._unroll))  # Chunks.
@@ -128,7 +128,7 @@ class Loader:
         )
 
     def _assemble(
-        self, step: Step, lanes: range, buffers: _Buffers, forms: list[Source]
+        self, step: Step, lanes: range, buffers: _Buffers, forms: list[StoreData]
     ) -> tuple[Batch, Float[Tensor, "chunk view 3"], list[Job]]:
         """The batch, its draws for colour jitter, and the jobs that have yet to fill them."""
         spec, filled = self._spec, [*lanes, *[min(self.lanes, default=0)] * (self.width - len(lanes))]
@@ -136,7 +136,7 @@ class Loader:
         def chunks(array: np.ndarray) -> np.ndarray:
             return array[:, filled].reshape(-1, *array.shape[2:])
 
-        sources, rows = chunks(step.deal.source), chunks(step.deal.row)
+        sources, rows = chunks(step.indices.source), chunks(step.indices.row)
         real = np.tile(np.arange(self.width) < len(lanes), self._unroll)
         images, has_view = buffers.images.numpy(), np.zeros(buffers.images.shape[:2], bool)
         time, colours = np.empty(len(rows), np.float32), np.empty((*has_view.shape, 3), np.float32)
@@ -160,12 +160,12 @@ class Loader:
         state, tensor = chunks(step.state), torch.from_numpy
         batch = Batch(
             images=buffers.images.movedim(-1, 2),
-            words=tensor(chunks(step.words)),
-            present=Presence(tensor(has_view), tensor(chunks(step.has_word))),
+            input_ids=tensor(chunks(step.input_ids)),
+            present=Presence(tensor(has_view), tensor(chunks(step.token_mask))),
             state=tensor(spec.pack_state(state)),
             actions=tensor(spec.pack_actions(chunks(step.actions), state)),
-            used=tensor(spec.action.used(spec.architecture.backbone.action_width)),
-            fresh=tensor(chunks(step.deal.fresh)),
+            action_mask=tensor(spec.action.mask(spec.architecture.backbone.action_width)),
+            is_chain_start=tensor(chunks(step.indices.is_chain_start)),
             weight=tensor(real).float(),
             time=tensor(time),
             noise=buffers.noise,
@@ -203,7 +203,7 @@ class Loader:
                 groups.append(Targets(chunks[group], weights[group], views, features, packings))
         return groups
 
-    def _members(self, sources: Int[np.ndarray, " chunk"], forms: list[Source]) -> Iterator[Members]:
+    def _members(self, sources: Int[np.ndarray, " chunk"], forms: list[StoreData]) -> Iterator[Members]:
         """`sources` is -1 for a chunk with no targets, which then costs nothing."""
         if self._corpus.needs and (sources < 0).all() and not forms:
             forms = self._corpus.sources[:1]  # So that every rank has a gradient for the heads to reduce.

@@ -7,12 +7,12 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_schemas.robot import are_unnamed_alike, namesakes
+from evoscene_schemas.format.robot import are_unnamed_alike, namesakes
 from evoscene_schemas.text import listing
-from evoscene_trainer.config import Data, Normalisation
-from evoscene_trainer.data.choices import Signals
-from evoscene_trainer.data.corpus import Corpus, Source
-from evoscene_trainer.policy.vectors import LIMIT, Vector, places
+from evoscene_trainer.config.schema import DataConfig, Normalisation
+from evoscene_trainer.data.compatibility import SignalChoice
+from evoscene_trainer.data.corpus import Corpus, StoreData
+from evoscene_trainer.policy.normalisation import LIMIT, Vector, places
 
 EPSILON = 1e-6  # LingBot-VLA's.
 RELATIVE_SAMPLE = 500_000  # Values per dimension from which the quantiles of relative actions are taken.
@@ -80,7 +80,7 @@ def pair_with_state(corpus: Corpus, relative: bool) -> tuple[int | None, ...]:
 
 
 def fit_vectors(
-    corpus: Corpus, data: Data, relative_to: Sequence[int | None], kept: Kept | None = None
+    corpus: Corpus, data: DataConfig, relative_to: Sequence[int | None], kept: Kept | None = None
 ) -> tuple[Vector, Vector]:
     """The state's and the action's."""
     starts = [np.flatnonzero(rows.usable) for rows in corpus.starts(held_out=False)]
@@ -112,7 +112,7 @@ def fit_vectors(
             yield values, (float(min(bounds)), float(max(bounds)))
 
     def vector(
-        signals: Signals, columns: Iterator[tuple[Column, tuple[float, float]]], scales: Sequence[Scale | None]
+        signals: SignalChoice, columns: Iterator[tuple[Column, tuple[float, float]]], scales: Sequence[Scale | None]
     ) -> Vector:
         pairs = zip(columns, scales or [None] * len(signals.dimensions), strict=True)
         centre, spread = zip(*(fit(*column, data.normalisation, scale) for column, scale in pairs), strict=True)
@@ -123,14 +123,16 @@ def fit_vectors(
     return vector(corpus.state, states(), kept.state), vector(corpus.action, actions(), kept.action)
 
 
-def _reached(source: Source, starts: Int[np.ndarray, " start"]) -> Bool[np.ndarray, " rows"]:
+def _reached(source: StoreData, starts: Int[np.ndarray, " start"]) -> Bool[np.ndarray, " rows"]:
     """The rows whose action is in some chunk."""
     end_of_latest = np.full_like(source.last, -1)
     end_of_latest[starts] = np.minimum(starts + source.horizon - 1, source.last[starts])
     return np.maximum.accumulate(end_of_latest) >= np.arange(len(source.last), dtype=np.int32)
 
 
-def _relative_extremes(source: Source, starts: Int[np.ndarray, " start"], dimension: int, origin: int) -> list[float]:
+def _relative_extremes(
+    source: StoreData, starts: Int[np.ndarray, " start"], dimension: int, origin: int
+) -> list[float]:
     """Exact, since a sample could miss the one time that a joint moves. Each pass doubles the steps covered."""
     low = high = np.ascontiguousarray(source.action[:, dimension])
     rows, covered = np.arange(len(low), dtype=np.int32), 1

@@ -8,9 +8,9 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from tokenizers import Tokenizer
 
-from evoscene_trainer.config import Config
+from evoscene_trainer.config.schema import Config
 from evoscene_trainer.data.corpus import Corpus
-from evoscene_trainer.data.lanes import Deal, Lanes, Position, Starts
+from evoscene_trainer.data.sampler import LaneSampler, Position, Starts, StepIndices
 from evoscene_trainer.objective.batch import TERMS
 from evoscene_trainer.policy.prompt import encode_prompts
 
@@ -22,10 +22,10 @@ WORDING, NOISE = 1, 2
 class Step:
     number: int  # From 1.
     seed: int
-    deal: Deal
+    indices: StepIndices
     has_targets: Bool[np.ndarray, "unroll lane"]
-    words: Int[np.ndarray, "unroll lane word"]
-    has_word: Bool[np.ndarray, "unroll lane word"]
+    input_ids: Int[np.ndarray, "unroll lane word"]
+    token_mask: Bool[np.ndarray, "unroll lane word"]
     state: Float[np.ndarray, "unroll lane state"]  # In the robot's units, like the actions.
     actions: Float[np.ndarray, "unroll lane horizon action"]
     has_loss: Bool[np.ndarray, "unroll lane horizon action"]
@@ -52,13 +52,13 @@ def plan_steps(
     seed = 0 if held_out else config.seed
     deals = make_lanes(corpus, config, corpus.starts(held_out), seed, position)
     encode = partial(encode_prompts, tokenizer, at_least=prompt_length)
-    return (_describe(corpus, config, encode, deal, seed, number) for number, deal in enumerate(deals, done + 1))
+    return (_describe(corpus, config, encode, indices, seed, number) for number, indices in enumerate(deals, done + 1))
 
 
 def make_lanes(
     corpus: Corpus, config: Config, starts: Sequence[Starts], seed: int, position: Position | None = None
-) -> Lanes:
-    return Lanes(
+) -> LaneSampler:
+    return LaneSampler(
         starts,
         spacing=corpus.timing.spacing,
         lanes=config.batch.lanes,
@@ -69,30 +69,30 @@ def make_lanes(
     )
 
 
-def _describe(corpus: Corpus, config: Config, encode: Callable, deal: Deal, seed: int, number: int) -> Step:
-    grid = deal.row.shape
+def _describe(corpus: Corpus, config: Config, encode: Callable, indices: StepIndices, seed: int, number: int) -> Step:
+    grid = indices.row.shape
     has_targets = np.empty(grid, bool)
     state = np.empty((*grid, len(corpus.state.dimensions)), np.float32)
     actions = np.empty((*grid, corpus.timing.horizon, len(corpus.action.dimensions)), np.float32)
     has_loss, views = np.empty(actions.shape, bool), 0
     for index, source in enumerate(corpus.sources):
-        own = deal.source == index
-        rows = deal.row[own]
+        own = indices.source == index
+        rows = indices.row[own]
         has_targets[own], state[own], actions[own] = source.has_targets(rows), source.state[rows], source.actions(rows)
         has_loss[own] = source.has_loss(rows)
         views += int(has_targets[own].sum()) * len(source.views)
 
-    draws = np.random.default_rng([seed, number, 0, WORDING]).random(deal.row.size)
-    chunks = zip(deal.source.flat, deal.row.flat, draws, strict=True)
+    draws = np.random.default_rng([seed, number, 0, WORDING]).random(indices.row.size)
+    chunks = zip(indices.source.flat, indices.row.flat, draws, strict=True)
     prompts = encode([corpus.sources[index].instruction(row, draw) for index, row, draw in chunks])
-    words, has_word = (array.reshape(*grid, -1) for array in prompts)
+    input_ids, token_mask = (array.reshape(*grid, -1) for array in prompts)
 
     counts = {
-        "act_fm": deal.row.size,
+        "act_fm": indices.row.size,
         "geo": views,
         "rep": views,
         "pred": views * len(corpus.timing.key_frames),
-        "scene_fm": deal.row.size if config.model.slots else 0,
+        "scene_fm": indices.row.size if config.model.slots else 0,
     }
     active = np.array([counts[term] if getattr(config.loss, term) else 0 for term in TERMS])
-    return Step(number, seed, deal, has_targets, words, has_word, state, actions, has_loss, active)
+    return Step(number, seed, indices, has_targets, input_ids, token_mask, state, actions, has_loss, active)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from jaxtyping import Bool, Float, Int, Shaped, UInt8
 from torch import Tensor
 
-from evoscene_schemas.packing import Packing
-from evoscene_schemas.teacher import Role
+from evoscene_schemas.format.packing import Packing
+from evoscene_schemas.format.teacher import Role
 from evoscene_trainer.policy.expert import Flow
 from evoscene_trainer.policy.masks import Presence
 
@@ -25,12 +25,12 @@ class Targets(NamedTuple):
 
 class Batch(NamedTuple):
     images: Shaped[Tensor, "chunk view 3 y x"]  # RGB from 0 to 255.
-    words: Int[Tensor, "chunk word"]
+    input_ids: Int[Tensor, "chunk word"]
     present: Presence
     state: Float[Tensor, "chunk state"]  # Normalised and padded, like the actions.
     actions: Float[Tensor, "chunk horizon action"]
-    used: Bool[Tensor, " action"]  # The robot's real dimensions.
-    fresh: Bool[Tensor, " chunk"]  # Starts a chain, and so takes the learned prior.
+    action_mask: Bool[Tensor, " action"]  # The robot's real dimensions.
+    is_chain_start: Bool[Tensor, " chunk"]  # Starts a chain, and so takes the learned prior.
     weight: Float[Tensor, " chunk"]  # 0 for the lanes that only fill the micro-batch.
     time: Float[Tensor, " chunk"]
     noise: Flow

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
-from evoscene_schemas.teacher import TeacherCard
+from evoscene_schemas.format.teacher import TeacherCard
 from evoscene_trainer.policy.architecture import Architecture
 from evoscene_trainer.policy.layers import learned
 from evoscene_trainer.policy.network import Scene
@@ -18,7 +18,7 @@ class LayerNorm(nn.LayerNorm):
         return F.layer_norm(x.float(), self.normalized_shape, self.weight.float(), self.bias.float())
 
 
-class Reader(nn.Module):
+class CrossAttentionBlock(nn.Module):
     """Queries read a context by cross-attention, then pass through an MLP."""
 
     def __init__(self, width: int, heads: int, head_size: int) -> None:
@@ -44,12 +44,12 @@ class Reader(nn.Module):
         if read_queries:
             context = torch.cat([context, asking], dim=1)
         # Padding on the right covers the queries, when they are keys too.
-        sees = None if visible is None else F.pad(visible, (0, context.shape[1] - visible.shape[1]), value=True)
+        mask = None if visible is None else F.pad(visible, (0, context.shape[1] - visible.shape[1]), value=True)
         q, k, v = (
             part.unflatten(-1, (self.heads, -1)).transpose(1, 2)
             for part in (self.to_q(asking), *self.to_kv(context).chunk(2, dim=-1))
         )
-        read = F.scaled_dot_product_attention(q, k, v, None if sees is None else sees[:, None, None])
+        read = F.scaled_dot_product_attention(q, k, v, None if mask is None else mask[:, None, None])
         queries = queries + self.to_out(read.transpose(1, 2).flatten(2))
         return queries + self.mlp(queries)
 
@@ -57,12 +57,12 @@ class Reader(nn.Module):
 class SceneDecoder(nn.Module):
     """From a scene latent, present or future, to the 3D teacher's features of each view."""
 
-    def __init__(self, shape: Architecture, teacher: TeacherCard, width: int, heads: int, layers: int) -> None:
+    def __init__(self, arch: Architecture, teacher: TeacherCard, width: int, heads: int, layers: int) -> None:
         super().__init__()
         self.token_queries = learned(teacher.tokens, width)
-        self.view_queries = learned(shape.views, width)
-        self.scene_proj = nn.Linear(shape.backbone.width, width)
-        self.readers = nn.ModuleList(Reader(width, heads, max(width // heads, 1)) for _ in range(layers))
+        self.view_queries = learned(arch.views, width)
+        self.scene_proj = nn.Linear(arch.backbone.width, width)
+        self.readers = nn.ModuleList(CrossAttentionBlock(width, heads, max(width // heads, 1)) for _ in range(layers))
         self.to_teacher = nn.Linear(width, teacher.width)
 
     def forward(self, scene: Scene, views: Int[Tensor, " view"]) -> Float[Tensor, "batch view token teacher_width"]:
@@ -79,14 +79,14 @@ class DepthHead(nn.Module):
     It has the form of LingBot-VLA's depth head, so that the -depth weights can start it.
     """
 
-    def __init__(self, shape: Architecture, teacher: TeacherCard, heads: int, head_size: int) -> None:
+    def __init__(self, arch: Architecture, teacher: TeacherCard, heads: int, head_size: int) -> None:
         super().__init__()
-        width = shape.backbone.width
+        width = arch.backbone.width
         self.hidden_view = learned(width)
-        self.view_offset = nn.Parameter(torch.zeros(shape.views, width))  # Tells the queries which view is asked for.
+        self.view_offset = nn.Parameter(torch.zeros(arch.views, width))  # Tells the queries which view is asked for.
         self.proj_in1 = nn.Linear(width, width)
         self.proj_in2 = nn.Linear(width, width)
-        self.reader = Reader(width, heads, head_size)
+        self.reader = CrossAttentionBlock(width, heads, head_size)
         self.proj_out = nn.Linear(width, teacher.width)
         self.norm_out = LayerNorm(teacher.width)
 

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from evoscene_schemas.codec import decode
-from evoscene_schemas.teacher import Role, TeacherCard
-from evoscene_trainer.config import Config
+from evoscene_schemas.format.teacher import Role, TeacherCard
+from evoscene_trainer.config.schema import Config
 from evoscene_trainer.objective.batch import TERMS, Batch, Targets
 from evoscene_trainer.objective.heads import DepthHead, SceneDecoder
 from evoscene_trainer.objective.predictor import ScenePredictor
 from evoscene_trainer.policy.architecture import Architecture
-from evoscene_trainer.policy.expert import Clock, Context, Flow
+from evoscene_trainer.policy.expert import Context, Flow, TimeConditioning
 from evoscene_trainer.policy.layers import Cache
 from evoscene_trainer.policy.network import PolicyNetwork, Prefix, Scene
 
@@ -26,14 +26,14 @@ TIME_FLOOR = 0.1  # Bounds the scene loss's weight of 1 / time².
 Scenes = Float[Tensor, "chunk frame slot width"]  # Now, and then at each key frame.
 
 
-class Outcome(NamedTuple):
+class LossOutput(NamedTuple):
     # A mean over elements, summed over the chunk's views and key frames. The caller knows how many of those the
     # global batch has, and divides.
-    errors: Float[Tensor, "term chunk"]
+    losses: Float[Tensor, "term chunk"]
     carried: Scene  # Each lane's next prior, detached.
 
 
-class Foresight(NamedTuple):
+class FeaturePreview(NamedTuple):
     """The 3D teacher's features of one chunk: now, then at each key frame."""
 
     predicted: Float[Tensor, "frame view token width"]
@@ -42,69 +42,69 @@ class Foresight(NamedTuple):
 
 
 class Objective(nn.Module):
-    def __init__(self, shape: Architecture, config: Config, teachers: Mapping[Role, TeacherCard]) -> None:
+    def __init__(self, arch: Architecture, config: Config, teachers: Mapping[Role, TeacherCard]) -> None:
         super().__init__()
         heads = config.heads
-        self.shape, self.roles = shape, tuple(teachers)
+        self.arch, self.roles = arch, tuple(teachers)
         self.action_error: Callable[..., Tensor] = F.l1_loss if config.loss.action_error == "l1" else F.mse_loss
         self.at_euler_times = config.loss.times == "euler"
-        self.policy = PolicyNetwork(shape)
-        if shape.slots:
-            self.predictor = ScenePredictor(shape, heads.predictor_layers)
+        self.policy = PolicyNetwork(arch)
+        if arch.slots:
+            self.predictor = ScenePredictor(arch, heads.predictor_layers)
         if "3d" in teachers:
             sizes = heads.decoder_width, heads.decoder_heads, heads.decoder_layers
-            self.decoder = SceneDecoder(shape, teachers["3d"], *sizes)
+            self.decoder = SceneDecoder(arch, teachers["3d"], *sizes)
         if "depth" in teachers:
-            self.depth_head = DepthHead(shape, teachers["depth"], heads.depth_heads, heads.depth_head_size)
+            self.depth_head = DepthHead(arch, teachers["depth"], heads.depth_heads, heads.depth_head_size)
 
-    def forward(self, batch: Batch, carried: Scene) -> Outcome:
+    def forward(self, batch: Batch, carried: Scene) -> LossOutput:
         if self.at_euler_times:
-            batch = batch._replace(time=(batch.time * self.shape.euler_steps).ceil() / self.shape.euler_steps)
-        prefix = self.policy.observe(batch.images, batch.words, batch.present)
+            batch = batch._replace(time=(batch.time * self.arch.euler_steps).ceil() / self.arch.euler_steps)
+        prefix = self.policy.observe(batch.images, batch.input_ids, batch.present)
         clock = self.policy.expert.clock(batch.time)
-        if self.shape.recurrent:
+        if self.arch.recurrent:
             scenes, context = self._follow_lanes(batch, prefix, clock, carried)
         else:  # No chunk waits for another.
             scenes, context = self._scenes(batch, slice(None), prefix, batch.noise.scene[:, 0])
         noisy = _noisy(batch, slice(None), scenes)
         velocity, clean_scene = self.policy.expert(context, batch.state, noisy, clock)
-        if self.shape.recurrent:
+        if self.arch.recurrent:
             carried = self.policy.next_prior(clean_scene[-len(carried) :])
 
-        errors = self._anchor_errors(batch, prefix, scenes)
+        losses = self._anchor_errors(batch, prefix, scenes)
         # A head that gives the clean actions is judged on those, and their error is the velocity's times the time.
-        scale = batch.time[:, None, None] if self.shape.action_head == "clean" else 1
+        scale = batch.time[:, None, None] if self.arch.action_head == "clean" else 1
         action_errors = self.action_error(
             scale * velocity, scale * (batch.noise.actions - batch.actions), reduction="none"
         )
         if batch.has_loss is not None:
             action_errors = action_errors * batch.has_loss
-        errors["act_fm"] = (action_errors.mean(dim=1) * batch.used).sum(dim=1) / batch.used.sum()
-        if self.shape.slots:
+        losses["act_fm"] = (action_errors.mean(dim=1) * batch.action_mask).sum(dim=1) / batch.action_mask.sum()
+        if self.arch.slots:
             distance = (clean_scene - scenes[:, 1:].detach()).square().mean(dim=(1, 2, 3))
-            errors["scene_fm"] = distance / batch.time.clamp(min=TIME_FLOOR).square()
-        return Outcome(torch.stack([errors[term] for term in TERMS]) * batch.weight, carried.detach())
+            losses["scene_fm"] = distance / batch.time.clamp(min=TIME_FLOOR).square()
+        return LossOutput(torch.stack([losses[term] for term in TERMS]) * batch.weight, carried.detach())
 
     def replay(self, batch: Batch, carried: Scene) -> tuple[Float[Tensor, "chunk horizon action"], Scene]:
         """Samples each chunk's actions as the robot would, with no sight of the true ones."""
-        prefix = self.policy.observe(batch.images, batch.words, batch.present)
+        prefix = self.policy.observe(batch.images, batch.input_ids, batch.present)
         actions = []
         for at, observed in self._unroll(prefix, lanes=len(carried)):
-            _, context = self.policy.correct(observed, carried, batch.fresh[at])
+            _, context = self.policy.correct(observed, carried, batch.is_chain_start[at])
             noise = Flow(batch.noise.actions[at], batch.noise.scene[at])
-            clean = self.policy.sample(context, batch.state[at], noise, batch.used)
-            carried = self.policy.next_prior(clean.scene) if self.shape.recurrent else carried
+            clean = self.policy.sample(context, batch.state[at], noise, batch.action_mask)
+            carried = self.policy.next_prior(clean.scene) if self.arch.recurrent else carried
             actions.append(clean.actions)
         return torch.cat(actions), carried
 
-    def foresee(self, batch: Batch) -> Foresight:
+    def preview(self, batch: Batch) -> FeaturePreview:
         """For the first chunk that has targets, on a fresh prior."""
-        prefix, targets = self.policy.observe(batch.images, batch.words, batch.present), batch.targets[0]
-        afresh = batch._replace(fresh=torch.ones_like(batch.fresh))
+        prefix, targets = self.policy.observe(batch.images, batch.input_ids, batch.present), batch.targets[0]
+        afresh = batch._replace(is_chain_start=torch.ones_like(batch.is_chain_start))
         scenes, _ = self._scenes(afresh, slice(None), prefix, batch.noise.scene[:, 0])
         chunk, true = targets.chunks[0], decode(targets.packed["3d"][0], targets.packings["3d"])
         predicted = self.decoder(scenes[chunk, : len(true)], targets.views)
-        return Foresight(predicted, true, batch.images[chunk, targets.views])
+        return FeaturePreview(predicted, true, batch.images[chunk, targets.views])
 
     def scene_errors(
         self, scenes: Float[Tensor, "member frame slot width"], targets: Targets
@@ -126,10 +126,12 @@ class Objective(nn.Module):
         return F.smooth_l1_loss(predicted, features, reduction="none").mean(dim=(2, 3)).sum(dim=1)
 
     def image_tokens(self, hidden: Float[Tensor, "chunk token width"]) -> Float[Tensor, "chunk view token width"]:
-        views, tokens = self.shape.views, self.shape.tokens_per_view
+        views, tokens = self.arch.views, self.arch.tokens_per_view
         return hidden[:, : views * tokens].unflatten(1, (views, tokens))
 
-    def _follow_lanes(self, batch: Batch, prefix: Prefix, clock: Clock, carried: Scene) -> tuple[Scenes, Context]:
+    def _follow_lanes(
+        self, batch: Batch, prefix: Prefix, clock: TimeConditioning, carried: Scene
+    ) -> tuple[Scenes, Context]:
         """Chunk after chunk, each on the prior that the one before leaves.
 
         No gradient passes from one chunk to the next through the expert. So it runs here only for the prior's value,
@@ -153,14 +155,14 @@ class Objective(nn.Module):
 
     def _scenes(self, batch: Batch, at: slice, observed: Prefix, carried: Scene) -> tuple[Scenes, Context]:
         """For the chunks at `at`, with what their expert reads."""
-        scene, context = self.policy.correct(observed, carried, batch.fresh[at])
-        if not self.shape.slots:
+        scene, context = self.policy.correct(observed, carried, batch.is_chain_start[at])
+        if not self.arch.slots:
             return torch.cat([scene[:, None], batch.noise.scene[at]], dim=1), context
         return torch.cat([scene[:, None], self.predictor(batch.state[at], scene, batch.actions[at])], dim=1), context
 
     def _anchor_errors(self, batch: Batch, prefix: Prefix, scenes: Scenes) -> dict[str, Float[Tensor, " chunk"]]:
         """Group by group, and again in the backward pass, so that only one group's features are ever in fp32."""
-        errors = dict.fromkeys(TERMS, torch.zeros_like(batch.time))
+        losses = dict.fromkeys(TERMS, torch.zeros_like(batch.time))
         images = self.image_tokens(prefix.hidden)
         # A lone group has nothing to make room for.
         run: Callable[..., Tensor] = recomputed if len(batch.targets) > 1 else operator.call
@@ -175,8 +177,8 @@ class Objective(nn.Module):
                 seen = (tensor.index_select(0, targets.chunks) for tensor in (images, batch.present.views))
                 found["geo"] = run(self.depth_errors, *seen, latents[:, 0], targets)
             for term, values in found.items():
-                errors[term] = errors[term].index_add(0, targets.chunks, values * targets.weight)
-        return errors
+                losses[term] = losses[term].index_add(0, targets.chunks, values * targets.weight)
+        return losses
 
     @staticmethod
     def _unroll(prefix: Prefix, lanes: int) -> Iterator[tuple[slice, Prefix]]:

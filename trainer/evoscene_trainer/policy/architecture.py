@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
-from evoscene_schemas.record import Record
+from evoscene_schemas.format.record import Record
 
 PATCH = 14  # Pixels along a side of a vision patch.
 MERGE = 2  # Patches along a side of an image token.

@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import UInt8
 from PIL import Image
 
-from evoscene_schemas.record import Record
+from evoscene_schemas.format.record import Record
 
 BLACK = 4  # The brightest mean that still counts as black, of 255. A video codec leaves noise in a bar.
 Square = UInt8[np.ndarray, "size size 3"]

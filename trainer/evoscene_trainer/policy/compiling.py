@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from evoscene_trainer.policy.layers import Layer
+from evoscene_trainer.policy.layers import DecoderLayer
 from evoscene_trainer.policy.vision import VisionBlock
 
 GRAPH_LIMIT = 128  # One Layer serves the prefix, the prior, the expert and the predictor, of every model in a process.
@@ -19,5 +19,5 @@ def compiled(function: Callable) -> Callable:
 def wrap_blocks(model: nn.Module, wrapper: Callable[[Callable], Callable]) -> None:
     """A block's hooks, such as FSDP's, stay outside the wrapper."""
     for block in model.modules():
-        if isinstance(block, Layer | VisionBlock):
+        if isinstance(block, DecoderLayer | VisionBlock):
             block.forward = wrapper(block.forward)  # type: ignore[method-assign]

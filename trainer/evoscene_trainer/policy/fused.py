@@ -18,8 +18,8 @@ from torch import Tensor, nn
 
 from evoscene_trainer.policy.architecture import Backbone
 from evoscene_trainer.policy.compiling import compiled, wrap_blocks
-from evoscene_trainer.policy.expert import Clock, Flow, euler_step
-from evoscene_trainer.policy.layers import Branching, Layer, attention_pattern, product_dtype, unit_scale
+from evoscene_trainer.policy.expert import Flow, TimeConditioning, euler_step
+from evoscene_trainer.policy.layers import DecoderLayer, FusedProjections, attention_pattern, product_dtype, unit_scale
 from evoscene_trainer.policy.masks import Presence, Visibility, joint_visibility, suffix_visibility
 from evoscene_trainer.policy.network import PolicyNetwork, Scene
 
@@ -40,7 +40,7 @@ class Placement(NamedTuple):
 def place(visibility: Visibility, sizes: Backbone, capacity: int, dtype: torch.dtype) -> Placement:
     """The pass's own tokens are the last of the keys that it sees."""
     cos, sin, bias = attention_pattern(*visibility, sizes, dtype)
-    tokens, keys = visibility.sees.shape[1:]
+    tokens, keys = visibility.mask.shape[1:]
     kv_heads, device = sizes.kv_heads, bias.device
     is_value = (torch.arange(sizes.heads + 2 * kv_heads, device=device) >= sizes.heads + kv_heads)[:, None]
     cos, sin = torch.where(is_value, 1, cos[:, 0]), torch.where(is_value, 0, sin[:, 0])
@@ -51,7 +51,7 @@ def place(visibility: Visibility, sizes: Backbone, capacity: int, dtype: torch.d
 
 
 class FusedLayer(nn.Module):
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, layer: DecoderLayer) -> None:
         super().__init__()
         self.layer, attention = layer, layer.self_attn
         by_head = attention.o_proj.weight.detach().unflatten(1, (attention.kv_heads, -1, attention.head_size))
@@ -92,11 +92,11 @@ class FusedNetwork:
 
     def __init__(self, network: PolicyNetwork, compile: bool) -> None:
         for module in network.modules():
-            if isinstance(module, Branching):
+            if isinstance(module, FusedProjections):
                 module.join()
-        self._network, self._shape = network, network.shape
-        self._vlm = [FusedLayer(cast(Layer, layer)) for layer in network.layers]
-        self._expert = [FusedLayer(cast(Layer, layer)) for layer in network.expert.layers]
+        self._network, self._arch = network, network.arch
+        self._vlm = [FusedLayer(cast(DecoderLayer, layer)) for layer in network.layers]
+        self._expert = [FusedLayer(cast(DecoderLayer, layer)) for layer in network.expert.layers]
         self._clocks = network.expert.euler_clocks()
         self._embed_flow: Callable[..., Tokens] = network.expert.embed
         self._advance_flow: Callable[..., Flow] = self._advance
@@ -109,22 +109,22 @@ class FusedNetwork:
     def observe(
         self,
         images: Shaped[Tensor, "batch view 3 y x"],
-        words: Int[Tensor, "batch word"],
+        input_ids: Int[Tensor, "batch word"],
         present: Presence,
         carried: Scene,
-        fresh: Bool[Tensor, " batch"],
+        is_chain_start: Bool[Tensor, " batch"],
     ) -> tuple[Tokens, Scene, list[Buffer]]:
         """The prefix after the final norm, the scene now, and what the expert reads."""
-        network, shape, sizes = self._network, self._shape, self._shape.backbone
-        x = network.embed(images, words)
-        if shape.slots:
-            x = torch.cat([x, network.slots.prior(carried, fresh).to(x.dtype)], dim=1)
+        network, arch, sizes = self._network, self._arch, self._arch.backbone
+        x = network.embed(images, input_ids)
+        if arch.slots:
+            x = torch.cat([x, network.slots.prior(carried, is_chain_start).to(x.dtype)], dim=1)
         batch, tokens = x.shape[:2]
-        rows = 2 * self._capacity(present) * sizes.kv_heads + max(tokens, shape.suffix_tokens) * sizes.heads
+        rows = 2 * self._capacity(present) * sizes.kv_heads + max(tokens, arch.suffix_tokens) * sizes.heads
         buffers = [x.new_empty(batch, rows, sizes.head_size) for _ in self._vlm]
-        placement = place(joint_visibility(shape, present), sizes, self._capacity(present), x.dtype)
+        placement = place(joint_visibility(arch, present), sizes, self._capacity(present), x.dtype)
         x, update = _run_layers(self._vlm, x, placement, buffers, [None] * len(buffers))
-        hidden, scene = network.norm(x + update).split([tokens - shape.slots, shape.slots], dim=1)
+        hidden, scene = network.norm(x + update).split([tokens - arch.slots, arch.slots], dim=1)
         return hidden, unit_scale(scene), buffers
 
     def sample(
@@ -133,25 +133,31 @@ class FusedNetwork:
         present: Presence,
         state: Float[Tensor, "batch state"],
         noise: Flow,
-        used: Bool[Tensor, " action"],
+        action_mask: Bool[Tensor, " action"],
     ) -> Flow:
-        shape = self._shape
-        placement = place(suffix_visibility(shape, present), shape.backbone, self._capacity(present), buffers[0].dtype)
+        arch = self._arch
+        placement = place(suffix_visibility(arch, present), arch.backbone, self._capacity(present), buffers[0].dtype)
         flow = Flow(noise.actions.clone(), noise.scene.clone())  # Or the first step would need a graph of its own.
         for clock in self._clocks:
             x = self._embed_flow(state, flow, clock)
             x, update = _run_layers(self._expert, x, placement, buffers, clock.modulation.unbind(1))
-            flow = self._advance_flow(x, update, flow, noise, used, clock)
+            flow = self._advance_flow(x, update, flow, noise, action_mask, clock)
         return flow
 
     def _advance(
-        self, x: Tokens, update: Tokens, flow: Flow, noise: Flow, used: Bool[Tensor, " action"], clock: Clock
+        self,
+        x: Tokens,
+        update: Tokens,
+        flow: Flow,
+        noise: Flow,
+        action_mask: Bool[Tensor, " action"],
+        clock: TimeConditioning,
     ) -> Flow:
         predicted = self._network.expert.read_out(x + update, flow, clock)
-        return euler_step(flow, predicted, noise, used, clock, self._shape.euler_steps)
+        return euler_step(flow, predicted, noise, action_mask, clock, self._arch.euler_steps)
 
     def _capacity(self, present: Presence) -> int:
-        return self._shape.prefix_tokens(present.words.shape[1]) + self._shape.slots + self._shape.suffix_tokens
+        return self._arch.prefix_tokens(present.token_mask.shape[1]) + self._arch.slots + self._arch.suffix_tokens
 
 
 def _run_layers(

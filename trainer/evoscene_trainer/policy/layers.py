@@ -47,7 +47,7 @@ class Cache(NamedTuple):
         return list(map(Cache, self.keys.chunk(parts, dim=1), self.values.chunk(parts, dim=1)))
 
 
-class Pattern(NamedTuple):
+class AttentionInputs(NamedTuple):
     """Where tokens are and what they see. Built once for a pass, and shared by all its layers."""
 
     cos: Float[Tensor, "#batch 1 token 1 half_head"]
@@ -56,14 +56,14 @@ class Pattern(NamedTuple):
 
 
 def attention_pattern(
-    positions: Int[Tensor, "#batch token"], sees: Bool[Tensor, "#batch token key"], sizes: Backbone, dtype: torch.dtype
-) -> Pattern:
+    positions: Int[Tensor, "#batch token"], mask: Bool[Tensor, "#batch token key"], sizes: Backbone, dtype: torch.dtype
+) -> AttentionInputs:
     channels = torch.arange(0, sizes.head_size, 2, device=positions.device)
     angles = positions[:, None, :, None, None] * ROPE_THETA ** (-channels / sizes.head_size)
-    keys = sees.shape[-1]
-    padded = F.pad(sees, (0, -keys % BIAS_ALIGNMENT)).repeat_interleave(sizes.heads // sizes.kv_heads, dim=1)
+    keys = mask.shape[-1]
+    padded = F.pad(mask, (0, -keys % BIAS_ALIGNMENT)).repeat_interleave(sizes.heads // sizes.kv_heads, dim=1)
     bias = torch.zeros_like(padded, dtype=dtype).masked_fill(~padded, -torch.inf)
-    return Pattern(angles.cos(), angles.sin(), bias[:, None, :, :keys])
+    return AttentionInputs(angles.cos(), angles.sin(), bias[:, None, :, :keys])
 
 
 def product_dtype(x: Tensor) -> torch.dtype:
@@ -118,7 +118,7 @@ class RMSNorm(nn.Module):
         return normed.to(x.dtype)
 
 
-class Branching(nn.Module):
+class FusedProjections(nn.Module):
     """Has several linear layers that read the same input."""
 
     branches: tuple[str, ...]
@@ -152,7 +152,7 @@ class Branching(nn.Module):
                     part.data = view
 
 
-class SwiGLU(Branching):
+class SwiGLU(FusedProjections):
     branches = ("gate_proj", "up_proj")
 
     def __init__(self, width: int, hidden: int, bias: bool = False) -> None:
@@ -174,7 +174,7 @@ class SwiGLU(Branching):
         return self.down_proj(F.silu(gate) * up)
 
 
-class GroupedAttention(Branching):
+class GroupedAttention(FusedProjections):
     branches = ("q_proj", "k_proj", "v_proj")
 
     def __init__(self, width: int, sizes: Backbone) -> None:
@@ -186,7 +186,7 @@ class GroupedAttention(Branching):
         self.o_proj = nn.Linear(sizes.heads * sizes.head_size, width, bias=False)
 
     def forward(
-        self, x: Float[Tensor, "batch token width"], pattern: Pattern, past: KeysValues | None
+        self, x: Float[Tensor, "batch token width"], pattern: AttentionInputs, past: KeysValues | None
     ) -> tuple[Float[Tensor, "batch token width"], KeysValues]:
         # The query heads that share a key head become extra query rows. Every fused kernel takes that form together
         # with a mask, and keys and values are never copied per head.
@@ -197,7 +197,7 @@ class GroupedAttention(Branching):
         return self.o_proj(mixed.unflatten(2, (x.shape[1], -1)).transpose(1, 2).flatten(2)), (k, v)
 
 
-class Layer(nn.Module):
+class DecoderLayer(nn.Module):
     """A Qwen2 layer whose tokens may also read the keys and values of an earlier pass. Returns its own with them."""
 
     def __init__(self, width: int, mlp: int, sizes: Backbone, timed: bool = False) -> None:
@@ -210,7 +210,7 @@ class Layer(nn.Module):
     def forward(
         self,
         x: Float[Tensor, "batch token width"],
-        pattern: Pattern,
+        pattern: AttentionInputs,
         past: KeysValues | None = None,
         modulation: Float[Tensor, "batch norm 2 width"] | None = None,
     ) -> tuple[Float[Tensor, "batch token width"], KeysValues]:

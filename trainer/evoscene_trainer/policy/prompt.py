@@ -46,9 +46,9 @@ def encode_prompts(
     ids = {text: tokenizer.encode(prompt(text), add_special_tokens=False).ids for text in set(instructions)}
     lengths = np.array([len(ids[text]) for text in instructions])
     real = np.arange(max(at_least, _rounded_up(int(lengths.max())))) < lengths[:, None]
-    words = np.zeros(real.shape, np.int64)
-    words[real] = np.concatenate([ids[text] for text in instructions])
-    return words, real
+    input_ids = np.zeros(real.shape, np.int64)
+    input_ids[real] = np.concatenate([ids[text] for text in instructions])
+    return input_ids, real
 
 
 def _rounded_up(length: int) -> int:

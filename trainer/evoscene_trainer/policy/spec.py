@@ -7,11 +7,11 @@ from jaxtyping import Float, UInt8
 from pydantic import Field
 
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_schemas.images import Resize, resize_image
-from evoscene_schemas.record import Record
+from evoscene_schemas.format.images import Resize, resize_image
+from evoscene_schemas.format.record import Record
 from evoscene_trainer.policy.architecture import Architecture
 from evoscene_trainer.policy.bars import Bars, between_bars, lacks
-from evoscene_trainer.policy.vectors import LIMIT, Layout, Vector, action_origin
+from evoscene_trainer.policy.normalisation import LIMIT, Layout, Vector, action_origin
 
 FAR = 1.2 * LIMIT  # In spreads. The training data may reach the limit itself, and a little beyond is no news.
 FAR_FROM_CONSTANT = 0.1  # A dimension that never moved has no spread. This share of its value, or of 1, stands in.

@@ -38,8 +38,8 @@ class VisionAttention(nn.Module):
             part.unflatten(1, (windows, -1)).flatten(0, 1).transpose(1, 2)
             for part in (rotate(q, rope[0], rope[1]), rotate(k, rope[0], rope[1]), v)
         )
-        sees = None if real is None else real.view(windows, 1, 1, -1).repeat(len(x), 1, 1, 1)
-        return self.proj(F.scaled_dot_product_attention(q, k, v, sees).transpose(1, 2).reshape(x.shape))
+        mask = None if real is None else real.view(windows, 1, 1, -1).repeat(len(x), 1, 1, 1)
+        return self.proj(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).reshape(x.shape))
 
 
 class VisionBlock(nn.Module):

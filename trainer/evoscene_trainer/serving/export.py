@@ -7,11 +7,9 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from evoscene_schemas.errors import EvoSceneError
-from evoscene_schemas.retry import first_line, retrying
-from evoscene_trainer.sealed import PARTIAL, file_checksum, flush, write_sealed
-from evoscene_trainer.serving.card import model_card
-from evoscene_trainer.serving.format import (
+from evoscene_schemas.errors import EvoSceneError, first_line
+from evoscene_schemas.storage.retry import retrying
+from evoscene_trainer.runs.export_format import (
     CARD,
     CHECKED,
     CONFIG,
@@ -24,7 +22,9 @@ from evoscene_trainer.serving.format import (
     Statistics,
     Training,
 )
-from evoscene_trainer.serving.loading import halve, read_run
+from evoscene_trainer.runs.files import PARTIAL, file_checksum, flush, write_checked_json
+from evoscene_trainer.runs.model_card import model_card
+from evoscene_trainer.serving.loading import cast_to_bf16, read_run
 
 
 def export_run(run: Path, out: Path, step: str | None = None) -> Exported:
@@ -52,7 +52,7 @@ def _write(run: Path, step: str | None, folder: Path) -> Exported:
     config = trained.record.config
     # Training rounded the matrices so at every use. It never rounded a sum with LoRA's, whose small changes would go.
     if config.runtime.precision == "bf16" and not config.lora.rank:
-        halve(network)
+        cast_to_bf16(network)
     weights = {name: weight.detach() for name, weight in network.named_parameters()}
     heads = {name: w.detach() for name, w in trained.model.named_parameters() if not name.startswith("policy.")}
     tensors = {WEIGHTS: weights, HEADS: heads} if heads else {WEIGHTS: weights}
@@ -78,7 +78,7 @@ def _write(run: Path, step: str | None, folder: Path) -> Exported:
         checksums={name: file_checksum(folder / name) for name in (*CHECKED, *tensors)},
         planned_steps=trained.record.length,
     )
-    write_sealed(folder / CONFIG, exported)
+    write_checked_json(folder / CONFIG, exported)
     for path in folder.iterdir():
         flush(path)
     return exported

@@ -11,16 +11,16 @@ from torch import nn
 
 from evoscene_schemas.devices import check_compiler, choose_device, has_bf16
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_trainer.assembly import Trained, load_trained
-from evoscene_trainer.fetching import fetch
-from evoscene_trainer.history import is_run_or_checkpoint
-from evoscene_trainer.lora import merge_adapters
-from evoscene_trainer.policy.agent import Policy
-from evoscene_trainer.policy.engine import WITHOUT_COMPILER, Engine, FusedEngine, GraphEngine, out_of_memory
+from evoscene_trainer.policy.inference import WITHOUT_COMPILER, Engine, FusedEngine, GraphEngine, out_of_memory
 from evoscene_trainer.policy.network import PolicyNetwork
+from evoscene_trainer.policy.policy import Policy
 from evoscene_trainer.policy.prompt import parse_tokenizer
 from evoscene_trainer.policy.spec import PolicySpec
-from evoscene_trainer.serving.format import FILES, TOKENIZER, WEIGHTS, Training, misfit, read_export
+from evoscene_trainer.runs.export_format import FILES, TOKENIZER, WEIGHTS, Training, misfit, read_export
+from evoscene_trainer.runs.fetching import fetch
+from evoscene_trainer.runs.history import is_run_or_checkpoint
+from evoscene_trainer.training.model import Trained, load_trained
+from evoscene_trainer.weights.lora import merge_adapters
 
 Where = str | os.PathLike[str]
 
@@ -62,7 +62,7 @@ def open_with_origin(where: Where, device: str | None, compile: bool, step: str 
 def prepare_engine(network: PolicyNetwork, half_precision: bool, compile: bool) -> Engine:
     """For a network without adapters. After this, it serves only for inference."""
     if half_precision:
-        halve(network)
+        cast_to_bf16(network)
     if network.norm.weight.is_cuda:
         return GraphEngine(network, half_precision, compile)
     return FusedEngine(network, half_precision)
@@ -78,7 +78,7 @@ def read_run(path: Path, step: str | None = None) -> Trained:
 def _read_run_onto(path: Path, step: str | None, device: torch.device) -> Trained:
     run = read_run(path, step)
     if _runs_in_half(Training.of(run.record), device):
-        halve(run.model.policy)  # First, since the fp32 weights would take twice the GPU's memory.
+        cast_to_bf16(run.model.policy)  # First, since the fp32 weights would take twice the GPU's memory.
     run.model.to(device)
     return run
 
@@ -87,7 +87,7 @@ def _runs_in_half(training: Training, device: torch.device) -> bool:
     return training.precision == "bf16" and has_bf16(device)
 
 
-def halve(network: PolicyNetwork) -> None:
+def cast_to_bf16(network: PolicyNetwork) -> None:
     """Casts once the weights that autocast would cast at every call. Norms and `PreciseLinear` stay in fp32."""
     for layer in network.modules():
         if type(layer) is nn.Linear:
@@ -100,7 +100,7 @@ def _read_export(folder: Path, device: torch.device) -> tuple[PolicyNetwork, Pol
         with torch.device("meta"):
             network = PolicyNetwork(spec.architecture)
         if _runs_in_half(exported.training, device):
-            halve(network)
+            cast_to_bf16(network)
         dtypes = {name: weight.dtype for name, weight in network.named_parameters()}
         # Copies, since a mapped file that is replaced under a running server would change the policy.
         weights = {k: v.to(device, dtypes.get(k), copy=True) for k, v in load_file(folder / WEIGHTS).items()}

@@ -19,8 +19,8 @@ from websockets.server import ServerProtocol
 from evoscene_client.wire import pack
 from evoscene_schemas.devices import describe_device
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_trainer.policy.agent import Policy
-from evoscene_trainer.serving.conversation import Conversation, carries_prior
+from evoscene_trainer.policy.policy import Policy
+from evoscene_trainer.serving.connection import Connection, carries_prior
 from evoscene_trainer.serving.options import MEGABYTE, Options
 
 log = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ class Server:
         return None
 
     async def _talk(self, connection: ServerConnection) -> None:
-        conversation = Conversation(self._policy.twin(self._options.seed), self._options)
+        conversation = Connection(self._policy.twin(self._options.seed), self._options)
         with suppress(ConnectionClosed):
             await connection.send(pack(self._metadata()))
             async for message in connection:

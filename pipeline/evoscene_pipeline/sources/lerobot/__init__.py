@@ -9,7 +9,7 @@ from evoscene_pipeline.sources.lerobot.features import UNDECLARED_VIDEO
 from evoscene_pipeline.sources.lerobot.layout import Location, locate_episodes
 from evoscene_pipeline.sources.lerobot.meta import read_meta
 from evoscene_pipeline.sources.lerobot.video_files import find_videos, removal_question
-from evoscene_pipeline.sources.recording import BadInput, Dataset, Entry, Place
+from evoscene_pipeline.sources.recording import BadInput, Dataset, EpisodeRef, Place
 
 
 def find(place: Place) -> Dataset | None:
@@ -23,7 +23,7 @@ def find(place: Place) -> Dataset | None:
     meta = replace(meta, features=meta.features | undeclared)
     locations = locate_episodes(meta, damaged)
     entries = [
-        Entry(
+        EpisodeRef(
             location.number,
             partial(open_episode, meta, location),
             held_out=meta.splits.holds_out(location.number),

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from evoscene_pipeline.sources.lerobot.layout import Span
 from evoscene_pipeline.sources.lerobot.meta import Meta
 from evoscene_pipeline.sources.recording import MAX_FRAMES, MAX_SIGNAL_WIDTH, BadInput, check_length, reading
-from evoscene_schemas.rows import PHRASING_SEPARATOR
+from evoscene_schemas.format.members import PHRASING_SEPARATOR
 
 MAX_ROWS_IN_FILE = 100 * MAX_FRAMES
 _CLOCKS = ("frame_index", "timestamp")

@@ -16,7 +16,7 @@ from evoscene_pipeline.sources.lerobot.texts import annotations, with_task
 from evoscene_pipeline.sources.lerobot.tracks import ParquetImages, Video
 from evoscene_pipeline.sources.names import USUAL_SIGNALS, camera_doubts, camera_words, usual_columns
 from evoscene_pipeline.sources.recording import BadInput, Recording, Track, missing
-from evoscene_schemas.rows import Rows
+from evoscene_schemas.format.members import Rows
 
 OTHER_RATE = 0.1  # A loop that runs a little slow still has the rate that it declares.
 PLAUSIBLE_RATES = (1.5, 1000)  # Beyond these, timestamps are not in seconds.

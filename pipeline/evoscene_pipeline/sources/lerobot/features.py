@@ -6,7 +6,7 @@ from typing import Any
 
 from evoscene_pipeline.sources.names import Shows, array_shows, camera_shows
 from evoscene_pipeline.sources.recording import MAX_SIGNAL_WIDTH, dimensions, numbered
-from evoscene_schemas.robot import Dimension, Kind
+from evoscene_schemas.format.robot import Dimension, Kind
 
 
 @dataclass(frozen=True)

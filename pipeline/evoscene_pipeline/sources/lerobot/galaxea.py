@@ -9,8 +9,8 @@ import numpy as np
 
 from evoscene_pipeline.sources.lerobot.meta import Meta
 from evoscene_pipeline.sources.recording import BadInput, Recording, dimensions, numbered, task_from_name
-from evoscene_schemas.robot import Dimension, Kind
-from evoscene_schemas.rows import Rows
+from evoscene_schemas.format.members import Rows
+from evoscene_schemas.format.robot import Dimension, Kind
 
 ARMS = ("left_arm", "left_gripper", "right_arm", "right_gripper")
 _NOT_INSTRUCTIONS = {"", "null", "none", "qualified", "unqualified"}

@@ -17,8 +17,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from evoscene_pipeline.sources.lerobot.meta import Meta, read_episode_table
-from evoscene_pipeline.sources.recording import BadInput, episode_number, missing, reading
-from evoscene_pipeline.sources.text import as_index
+from evoscene_pipeline.sources.media.json_files import as_index
+from evoscene_pipeline.sources.recording import BadInput, missing, reading
+from evoscene_pipeline.utils.selection import episode_number
 
 Listed = dict[int, dict[str, Any]]
 _CONTENT_STORES = {"blobs", "annex"}  # The Hub's cache and git-annex link all files of equal content to one.

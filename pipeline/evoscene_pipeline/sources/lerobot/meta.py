@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 from evoscene_pipeline.sources.lerobot.features import Feature, read_feature, with_modality
 from evoscene_pipeline.sources.lerobot.splits import Splits, read_splits
 from evoscene_pipeline.sources.lerobot.text_tables import TextTable, read_text_tables
+from evoscene_pipeline.sources.media.json_files import as_index, as_number, read_json, read_lines
 from evoscene_pipeline.sources.recording import BadInput, Place, reading
-from evoscene_pipeline.sources.text import as_index, as_number, read_json, read_lines
 
 _V2_PATHS = (
     "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from evoscene_pipeline.sources.recording import BadInput
-from evoscene_schemas.robot import words
+from evoscene_schemas.format.robot import words
 
 _TRAINING = {"train", "training"}
 _HELD_OUT = {"test", "tests", "testing", "val", "valid", "validation", "eval", "evaluation", "holdout", "heldout"}

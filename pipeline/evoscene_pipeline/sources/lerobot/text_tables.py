@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow.parquet as pq
 from jaxtyping import Float
 
+from evoscene_pipeline.sources.media.json_files import as_number, read_lines
 from evoscene_pipeline.sources.recording import BadInput, reading
-from evoscene_pipeline.sources.text import as_number, read_lines
-from evoscene_schemas.robot import words
-from evoscene_schemas.rows import PHRASING_SEPARATOR
+from evoscene_schemas.format.members import PHRASING_SEPARATOR
+from evoscene_schemas.format.robot import words
 
 LARGEST_TEXT_TABLE = 64 << 20
 _KNOWN_FILES = ("episodes", "stats", "tasks.")

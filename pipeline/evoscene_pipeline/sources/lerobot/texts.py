@@ -14,10 +14,10 @@ from jaxtyping import Float
 
 from evoscene_pipeline.sources.lerobot.meta import Meta
 from evoscene_pipeline.sources.lerobot.text_tables import TextTable
+from evoscene_pipeline.sources.media.json_files import as_number
 from evoscene_pipeline.sources.recording import BadInput, Recording, is_blank, task_from_name
-from evoscene_pipeline.sources.text import as_number
-from evoscene_schemas.robot import words
-from evoscene_schemas.rows import PHRASING_SEPARATOR
+from evoscene_schemas.format.members import PHRASING_SEPARATOR
+from evoscene_schemas.format.robot import words
 
 LISTED, IN_ROWS = "episode_task", "row_task"  # The other two places where a task can be stated.
 TIMED = "language_persistent"

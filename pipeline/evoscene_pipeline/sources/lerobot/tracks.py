@@ -11,14 +11,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from jaxtyping import Float
 
-from evoscene_pipeline.sources import stills, video
 from evoscene_pipeline.sources.lerobot.columns import nested_numbers
 from evoscene_pipeline.sources.lerobot.features import Feature
 from evoscene_pipeline.sources.lerobot.layout import Clip, Span
 from evoscene_pipeline.sources.lerobot.meta import Meta
 from evoscene_pipeline.sources.lerobot.pairing import Pairing, RowClock, pair
+from evoscene_pipeline.sources.media import images, video
 from evoscene_pipeline.sources.recording import BadInput, reading
-from evoscene_schemas.images import MILLIMETRES_PER_METRE
+from evoscene_schemas.format.images import MILLIMETRES_PER_METRE
 
 TOP_DEPTH_CODE = 4095
 PER_METRE = {"m": 1, "mm": MILLIMETRES_PER_METRE}
@@ -91,7 +91,7 @@ class ParquetImages:
         pictures = self._pictures(rows)
         if self.is_depth:
             return map(self._metres, pictures)
-        return stills.from_arrays(
+        return images.from_arrays(
             self.files[0], pictures, self.rows, lambda row: next(self._pictures(range(row, row + 1)))
         )
 
@@ -130,8 +130,8 @@ class ParquetImages:
             path = self.meta.inside(value)
             with reading(path):
                 value = path.read_bytes()
-        image = stills.open_image(path, value if isinstance(value, bytes) else b"", row)
-        return stills.to_array(path, image, row) if self.is_depth else stills.to_rgb(path, image, row)
+        image = images.open_image(path, value if isinstance(value, bytes) else b"", row)
+        return images.to_array(path, image, row) if self.is_depth else images.to_rgb(path, image, row)
 
     def _metres(self, depth: np.ndarray) -> Float[np.ndarray, "height width"]:
         depth = depth.squeeze()

@@ -11,9 +11,9 @@ from string import Formatter
 import numpy as np
 import pyarrow.parquet as pq
 
-from evoscene_pipeline.sources import video
 from evoscene_pipeline.sources.lerobot.layout import Location
 from evoscene_pipeline.sources.lerobot.meta import Meta
+from evoscene_pipeline.sources.media import video
 from evoscene_pipeline.sources.recording import BadInput, reading
 
 

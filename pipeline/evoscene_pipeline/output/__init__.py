@@ -1,0 +1,1 @@
+"""The store while it is being written."""

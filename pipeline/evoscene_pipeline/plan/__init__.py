@@ -1,0 +1,1 @@
+"""Decides what to build, before any teacher runs."""

@@ -1,0 +1,1 @@
+"""Decodes the videos, images and JSON files that all formats share."""

@@ -1,0 +1,1 @@
+"""RoboTwin's HDF5 files and zarr stores."""

@@ -1,0 +1,1 @@
+"""The work on one shard. Nothing here knows of Ray."""

@@ -1,0 +1,1 @@
+"""What a store holds on disk. Nothing here reads a file or imports torch."""

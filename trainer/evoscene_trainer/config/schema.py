@@ -1,0 +1,186 @@
+"""Every setting of a run. The defaults are the paper's recipe; docs/training.md describes each one."""
+
+import re
+from collections.abc import Collection
+from decimal import Decimal
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from evoscene_schemas.format.mixing import Mix
+from evoscene_schemas.format.record import Record
+from evoscene_schemas.storage.cache import DEFAULT_GIGABYTES
+from evoscene_trainer.policy.architecture import TOKEN_PIXELS, ActionHead, Backbone
+from evoscene_trainer.policy.normalisation import Layout
+
+Normalisation = Literal["bounds_99", "meanstd", "minmax"]
+# Whose activations the backward pass computes again: none (False), the vision tower's, those of all the passes that
+# take a whole micro-batch at once, or every block's (True).
+Recompute = bool | Literal["vision", "batched"]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Commas = BeforeValidator(lambda value: [part.strip() for part in value.split(",")] if isinstance(value, str) else value)
+
+
+def _as_number(value: object) -> object:
+    """Lets a whole number be written 2e4."""
+    return Decimal(value) if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d", value) else value
+
+
+Steps = Annotated[PositiveInt, BeforeValidator(_as_number)]
+# These change how long, how fast or how closely watched a run is, and not what it learns from.
+FREE_TO_CHANGE = ("steps", "epochs", "batch.micro_lanes", "runtime", "cache", "checkpoint", "validation", "log")
+
+
+def is_among(key: str, keys_or_sections: Collection[str]) -> bool:
+    return key in keys_or_sections or key.partition(".")[0] in keys_or_sections
+
+
+class Section(Record):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class InitConfig(Section):
+    weights: str | None = "robbyant/lingbot-vla-4b"  # A Hub id or a path. With None, `backbone` starts from nothing.
+    tokenizer: str | None = None  # None is the weights' own, or else Qwen's. With no weights, one token per byte.
+    statistics: str = "source"  # Those that came with the weights; or "new", or the path of a LingBot-VLA file.
+    embedding_scale: PositiveFloat = 1.0  # The deviation of new slots, queries and other learned tokens.
+    # What a checkpoint's shapes cannot tell. These hold for every released Qwen2.5-VL and LingBot-VLA.
+    head_size: PositiveInt = Backbone().head_size
+    vision_heads: PositiveInt = Backbone().vision_heads
+    vision_full_layers: Annotated[tuple[NonNegativeInt, ...], Commas] = Backbone().vision_full_layers
+
+
+class ModelConfig(Section):
+    """None takes the store's value."""
+
+    slots: NonNegativeInt = 16
+    recurrent: bool = True
+    horizon: PositiveInt | None = None
+    key_frames: Annotated[tuple[PositiveInt, ...], Field(min_length=1), Commas] | None = None
+    spacing: PositiveInt | None = None
+    image_size: Annotated[int, Field(gt=0, multiple_of=TOKEN_PIXELS)] | None = None
+    euler_steps: PositiveInt = 10
+    action_head: ActionHead = "velocity"
+
+
+class HeadsConfig(Section):
+    predictor_layers: PositiveInt = 2
+    decoder_layers: PositiveInt = 2
+    decoder_width: PositiveInt = 512
+    decoder_heads: PositiveInt = 8
+    depth_heads: PositiveInt = 4
+    depth_head_size: PositiveInt = 32
+
+
+class DataConfig(Section):
+    """None takes the store's default."""
+
+    state: Annotated[tuple[str, ...], Field(min_length=1), Commas] | None = None
+    action: Annotated[tuple[str, ...], Field(min_length=1), Commas] | None = None
+    instruction: str | None = None
+    teacher_3d: str | None = None
+    teacher_depth: str | None = None
+    relative_actions: bool = False
+    normalisation: Normalisation = "bounds_99"
+    layout: Layout = "arms"
+    weights: Annotated[tuple[PositiveFloat, ...], Commas] | None = None  # Each store's share; None goes by size.
+    window: PositiveInt | None = None  # Shards in play. None is all of them, or as many as suit the cache.
+    held_out: Fraction = 0.01
+    source_splits: bool = True  # Whether the episodes of a source's test or validation split are held out.
+    mix: Annotated[tuple[Mix, ...], Commas] = ()  # What the stores may differ in.
+    colour_jitter: Fraction = 0.0
+
+
+class BatchConfig(Section):
+    lanes: PositiveInt = 64
+    unroll: PositiveInt = 4
+    # The most lanes on a device at once. It changes memory and speed, not the result. None is as many as fit.
+    micro_lanes: PositiveInt | None = None
+
+    @property
+    def chunks(self) -> int:
+        return self.lanes * self.unroll
+
+
+class LossConfig(Section):
+    act_fm: PositiveFloat = 1.0
+    geo: NonNegativeFloat = 0.04
+    rep: NonNegativeFloat = 0.10
+    pred: NonNegativeFloat = 0.10
+    scene_fm: NonNegativeFloat = 0.01
+    action_error: Literal["squared", "l1"] = "squared"
+    times: Literal["continuous", "euler"] = "continuous"  # With euler, only the times that sampling visits are trained.
+    pure_noise: Fraction = 0.0  # The share of chunks whose flow time is 1.
+
+
+class OptimizerConfig(Section):
+    learning_rate: PositiveFloat = 1e-4
+    warmup: Annotated[NonNegativeInt, BeforeValidator(_as_number)] = 0
+    schedule: Literal["constant", "cosine"] = "constant"
+    betas: Annotated[tuple[Fraction, Fraction], Commas] = (0.9, 0.95)
+    weight_decay: NonNegativeFloat = 0.0
+    clip: PositiveFloat = 1.0
+    muon: bool = False  # For the hidden matrices, on one device. AdamW keeps the other weights.
+
+
+class LoraConfig(Section):
+    rank: NonNegativeInt = 0  # With 0, all weights train.
+    alpha: PositiveInt = 32
+
+
+class RuntimeConfig(Section):
+    device: Literal["cuda", "cpu"] = "cuda"
+    precision: Literal["bf16", "fp32"] = "bf16"
+    compile: bool = True
+    recompute: Recompute | None = None  # None is as little as fits.
+    readers: PositiveInt = 8  # Threads per rank.
+    peak_tflops: PositiveFloat | None = None  # Of one device; None looks it up by name.
+
+
+class CacheConfig(Section):
+    folder: str | None = None  # None is EVOSCENE_CACHE, or ~/.cache/evoscene.
+    gigabytes: PositiveFloat = DEFAULT_GIGABYTES
+    local_stores: bool = False  # Remote ones always go through it.
+
+
+class CheckpointConfig(Section):
+    every: Steps = 500
+    keep: PositiveInt = 3
+
+
+class ValidationConfig(Section):
+    every: Steps = 1000
+    batches: PositiveInt = 8
+
+
+class LogConfig(Section):
+    every: Steps = 10
+    tracker: Literal["wandb", "trackio"] | None = None
+    project: str = "evoscene"  # In that tracker.
+
+
+class Config(Section):
+    seed: NonNegativeInt = 0
+    steps: Steps | None = 20_000  # With None, `epochs` decides.
+    epochs: PositiveFloat = 5.0
+    init: InitConfig = InitConfig()
+    backbone: Backbone = Backbone()
+    model: ModelConfig = ModelConfig()
+    heads: HeadsConfig = HeadsConfig()
+    data: DataConfig = DataConfig()
+    batch: BatchConfig = BatchConfig()
+    loss: LossConfig = LossConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    lora: LoraConfig = LoraConfig()
+    runtime: RuntimeConfig = RuntimeConfig()
+    cache: CacheConfig = CacheConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    validation: ValidationConfig = ValidationConfig()
+    log: LogConfig = LogConfig()
+
+    def flat(self) -> dict[str, Any]:
+        """By dotted key, as `--set` names them."""
+        flat: dict[str, Any] = {}
+        for name, value in self.model_dump().items():
+            flat |= {f"{name}.{key}": v for key, v in value.items()} if isinstance(value, dict) else {name: value}
+        return flat

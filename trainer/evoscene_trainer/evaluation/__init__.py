@@ -1,0 +1,1 @@
+"""Replays recorded episodes through a policy."""

@@ -1,0 +1,118 @@
+"""`evoscene-policy`. Each command imports its work late, to keep --help quick."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from evoscene_schemas.commands import StrictCommand
+from evoscene_schemas.errors import plain_errors
+
+app = typer.Typer(
+    help="Export, serve and evaluate a trained policy.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Where = Annotated[str, typer.Argument(metavar="POLICY", help="An exported folder, a Hub id, or a run.")]
+Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. Default: the GPU, if there is one.")]
+Compile = Annotated[bool, typer.Option(help="On a GPU: a slower start, and faster chunks.")]
+Step = Annotated[str | None, typer.Option(metavar="N|best", help="Which checkpoint of a run. Default: the newest.")]
+Seed = Annotated[int, typer.Option(min=0, max=2**32, metavar="N", help="Decides the sampler's noise.")]
+
+
+@app.command(cls=StrictCommand, no_args_is_help=True)
+def export(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="The --out of `evoscene-train`.")],
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder.")],
+    push: Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="Also upload it to the Hub.")] = None,
+    public: Annotated[bool, typer.Option("--public", help="Let everyone see it there. Default: private.")] = False,
+    step: Step = None,
+) -> None:
+    """Write a checkpoint's policy, to serve it, share it or train it further."""
+    from evoscene_trainer.serving.export import export_run, push_to_hub
+
+    with plain_errors():
+        exported = export_run(run, out, step)
+        print(f"Exported step {exported.step} of {run} to {out}.")
+        if exported.step < (exported.planned_steps or 0):
+            print(f"That is short of the {exported.planned_steps:,} steps that the run was planned for.")
+        if push:
+            print(f"Pushed to {push_to_hub(out, push, public)}.")
+
+
+@app.command(cls=StrictCommand, no_args_is_help=True)
+def serve(
+    policy: Where,
+    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines connect.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8006,
+    api_key: Annotated[str | None, typer.Option(envvar="EVOSCENE_API_KEY", help="Clients must give it.")] = None,
+    max_message: Annotated[int, typer.Option(min=1, metavar="MB", help="The largest request.")] = 64,
+    instruction: Annotated[str | None, typer.Option(help="For requests that bring none.")] = None,
+    camera: Annotated[
+        list[str] | None, typer.Option(metavar="VIEW=KEY", help="The key under which clients send a view. Repeatable.")
+    ] = None,
+    whole_chunks: Annotated[
+        bool,
+        typer.Option(
+            "--whole-chunks",
+            help="Carry the prior for clients that send no episode_step. You vouch that they execute every action of "
+            "a reply, and connect anew for each episode.",
+        ),
+    ] = False,
+    reset_prior: Annotated[
+        bool, typer.Option("--reset-prior", help="Start every chunk fresh: any client will do, and there is no memory.")
+    ] = False,
+    device: Device = None,
+    compile: Compile = True,
+    seed: Seed = 0,
+) -> None:
+    """Serve a policy to the websocket clients of EvoScene, LingBot-VLA and openpi."""
+    from evoscene_trainer.serving.loading import open_policy
+    from evoscene_trainer.serving.options import MEGABYTE, Options, parse_cameras
+    from evoscene_trainer.serving.server import Server
+
+    with plain_errors():
+        options = Options(
+            api_key=api_key,
+            max_bytes=max_message * MEGABYTE,
+            instruction=instruction,
+            seed=seed,
+            cameras=parse_cameras(camera or ()),
+            whole_chunks=whole_chunks,
+            reset_prior=reset_prior,
+        )
+        Server(open_policy(policy, device, compile), options).run(host, port)
+
+
+@app.command(cls=StrictCommand, no_args_is_help=True)
+def evaluate(
+    policy: Where,
+    store: Annotated[str, typer.Argument(metavar="STORE", help="What `evoscene-pipeline` built.")],
+    out: Annotated[Path, typer.Option(metavar="FOLDER", help="For the report and its plots.")] = Path("evaluation"),
+    episodes: Annotated[int | None, typer.Option(min=1, metavar="N", help="At most this many. Default: all.")] = None,
+    trained_too: Annotated[bool, typer.Option("--trained-too", help="Also replay training episodes.")] = False,
+    step: Step = None,
+    device: Device = None,
+    compile: Compile = True,
+    seed: Seed = 0,
+) -> None:
+    """Replay held-out episodes with the prior carried. Given a run, also judge its predictions of features."""
+    from evoscene_trainer.evaluation.evaluate import evaluate_policy
+
+    with plain_errors():
+        print(
+            evaluate_policy(
+                policy,
+                store,
+                out,
+                most=episodes,
+                trained_too=trained_too,
+                step=step,
+                device=device,
+                compile=compile,
+                seed=seed,
+            )
+        )

@@ -1,0 +1,1 @@
+"""Builds the model, and changes it step by step."""

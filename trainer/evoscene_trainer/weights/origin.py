@@ -1,0 +1,138 @@
+"""Opens `init.weights`: released weights, or EvoScene's own from a run, a checkpoint or an exported policy."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from evoscene_schemas.errors import EvoSceneError
+from evoscene_trainer.config.schema import Config, InitConfig, LoraConfig
+from evoscene_trainer.distributed import DistContext
+from evoscene_trainer.policy.architecture import Backbone
+from evoscene_trainer.policy.prompt import byte_tokenizer
+from evoscene_trainer.policy.spec import PolicySpec
+from evoscene_trainer.runs import export_format as export
+from evoscene_trainer.runs.checkpoint import saved_tensors
+from evoscene_trainer.runs.fetching import fetch
+from evoscene_trainer.runs.folder import Ancestry, tokenizer_checksum
+from evoscene_trainer.runs.history import chosen_checkpoint, is_run_or_checkpoint
+from evoscene_trainer.runs.model_card import says_non_commercial
+from evoscene_trainer.runs.tensors import Tensors
+from evoscene_trainer.weights.lora import adapter_names
+from evoscene_trainer.weights.pretrained import INDEX, QWEN, Match, Pretrained, Shapes, fits_into, load_tokenizer
+
+LINGBOT_STATISTICS = "norm_stats.json"
+HUB_FILES = ("*.safetensors", INDEX, LINGBOT_STATISTICS, *export.FILES)
+
+
+@dataclass(frozen=True)
+class OwnWeights:
+    where: str
+    tensors: Tensors
+    spec: PolicySpec
+    tokenizer: Tokenizer
+    settings: Mapping[str, Any]  # As far as they are known.
+    ancestry: Ancestry
+    merged: LoraConfig | None = None  # Adapters that the new run lacks are added into their layers.
+
+    def backbone(self, config: Config) -> Backbone:
+        return self.spec.architecture.backbone
+
+    def match(self, ours: Shapes) -> Match:
+        """Whatever no longer fits starts afresh."""
+        theirs = {
+            name: shape
+            for name, shape in self.tensors.shapes.items()
+            if name != "priors" and "/" not in name and not (self.merged and ".lora_" in name)  # Moments have a slash.
+        }
+        loaded = {name: name for name in ours if name in theirs and fits_into(name, theirs[name], ours[name])}
+        return Match(loaded, sorted(theirs.keys() - loaded.keys()), [name for name in ours if name not in loaded])
+
+    def read(self, key: str, out: Tensor, first: int) -> None:
+        down_name, up_name = adapter_names(key)
+        if not (self.merged and down_name in self.tensors.shapes):
+            self.tensors.read(key, out, first)
+            return
+        base, up = torch.empty(out.shape), torch.empty(len(out), self.merged.rank)
+        down = torch.empty(self.tensors.shapes[down_name])
+        self.tensors.read(key, base, first)
+        self.tensors.read(up_name, up, first)
+        self.tensors.read(down_name, down, 0)
+        out.copy_(base.addmm_(up, down, alpha=self.merged.alpha / self.merged.rank))
+
+
+Origin = Pretrained | OwnWeights
+
+
+def open_origin(config: Config, ranks: DistContext, stack: ExitStack) -> Origin | None:
+    """Every rank calls this. A checkpoint is safe from pruning until `stack` closes."""
+    if not (where := config.init.weights):
+        return None
+    with ranks.sync_errors():
+        path = fetch(where, HUB_FILES, "Set init.weights to a run, a policy, a Hub id, a folder or a file")
+    path = path.parent if path.is_file() and _is_own(path.parent) else path
+    if is_run_or_checkpoint(path):
+        return _from_run(path, config.lora, ranks, stack)
+    with ranks.sync_errors():
+        return _from_export(where, path) if _is_own(path) else Pretrained(where, path)
+
+
+def choose_tokenizer(init: InitConfig, origin: Origin | None) -> Tokenizer:
+    if not isinstance(origin, OwnWeights):
+        return load_tokenizer(init.tokenizer or QWEN) if init.tokenizer or origin else byte_tokenizer()
+    if init.tokenizer and tokenizer_checksum(load_tokenizer(init.tokenizer)) != tokenizer_checksum(origin.tokenizer):
+        raise EvoSceneError(f"{origin.where} was trained with another tokenizer. Leave out init.tokenizer.")
+    return origin.tokenizer
+
+
+def _is_own(folder: Path) -> bool:
+    return is_run_or_checkpoint(folder) or all((folder / name).exists() for name in (export.STATISTICS, export.CONFIG))
+
+
+def _from_run(path: Path, lora: LoraConfig, ranks: DistContext, stack: ExitStack) -> OwnWeights:
+    folder, record, manifest = stack.enter_context(chosen_checkpoint(path, None, ranks))
+    trained = record.config.lora
+    return OwnWeights(
+        where=str(folder.checkpoint(manifest.step)),
+        tensors=saved_tensors(folder, manifest),
+        spec=record.policy,
+        tokenizer=folder.read_tokenizer(record),
+        settings=record.config.flat() | _settings_of(record.policy),
+        ancestry=Ancestry(stores=record.trained_on, non_commercial=record.is_non_commercial),
+        merged=trained if trained.rank and trained != lora else None,
+    )
+
+
+def _from_export(where: str, folder: Path) -> OwnWeights:
+    exported, spec = export.read_export(folder)
+    files, settings, training = [folder / export.WEIGHTS], _settings_of(spec), exported.training
+    if export.HEADS in exported.checksums and (folder / export.HEADS).exists():
+        export.check_file(folder / export.HEADS, exported)
+        files.append(folder / export.HEADS)
+    if training.normalisation:
+        settings["data.normalisation"] = training.normalisation
+    if training.heads:
+        settings |= {f"heads.{name}": size for name, size in training.heads}
+    return OwnWeights(
+        where=where,
+        tensors=Tensors(files, prefixes={export.WEIGHTS: "policy."}),
+        spec=spec,
+        tokenizer=load_tokenizer(str(folder)),
+        settings=settings,
+        ancestry=Ancestry(stores=training.stores, non_commercial=says_non_commercial(folder / export.CARD)),
+    )
+
+
+def _settings_of(spec: PolicySpec) -> dict[str, Any]:
+    arch = spec.architecture
+    return {
+        **{f"backbone.{name}": size for name, size in arch.backbone},
+        **{f"model.{name}": getattr(arch, name) for name in ("slots", "action_head", "euler_steps")},
+        "data.layout": spec.layout,
+        "data.relative_actions": any(origin is not None for origin in spec.relative_to),
+    }

@@ -1,0 +1,158 @@
+"""Released weights in their official layouts: LingBot-VLA, its fine-tunes, and Qwen2.5-VL. Loading is strict."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+from safetensors import SafetensorError
+from tokenizers import Tokenizer
+
+from evoscene_schemas.errors import EvoSceneError
+from evoscene_trainer.config.schema import Config
+from evoscene_trainer.policy.architecture import Backbone
+from evoscene_trainer.policy.prompt import parse_tokenizer
+from evoscene_trainer.runs.fetching import fetch
+from evoscene_trainer.runs.tensors import Tensors
+
+QWEN = "Qwen/Qwen2.5-VL-3B-Instruct"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+DEPTH_QUERIES = 8  # Per view, in the -depth weights' prefix.
+Shapes = Mapping[str, Sequence[int]]
+
+_VISION = r"(?:model\.qwenvl_with_expert\.qwenvl\.|model\.|)visual\."
+_LANGUAGE = r"model\.(?:qwenvl_with_expert\.qwenvl\.model\.|language_model\.|)"
+_DEPTH = r"model\.depth_align_head\.projector\."
+RENAMES = {
+    _VISION + r"patch_embed\.proj\.weight": "policy.vision.patch_weight",
+    _VISION: "policy.vision.",
+    _LANGUAGE + r"(?=(layers|norm|embed_tokens)\.)": "policy.",
+    r"model\.qwenvl_with_expert\.qwen_expert\.model\.": "policy.expert.",
+    r"model\.(?=state_proj|action_)": "policy.expert.",
+    _DEPTH + r"layers\.0\.0\.": "depth_head.reader.",
+    _DEPTH + r"layers\.0\.1\.": "depth_head.reader.mlp.",
+    _DEPTH: "depth_head.",
+}
+SKIPPED = ("lm_head.weight",)  # The policy writes no text.
+# May be wider here than in the checkpoint. Zeros fill the rest, which leaves the outputs as they were.
+_WIDENED = re.compile(r"policy\.(vision\.blocks\.\d+\.mlp|expert\.(state_proj|action_in_proj|action_out_proj))\.")
+_VLM = re.compile(r"policy\.(vision|embed_tokens|layers|norm)\.(?!.*\.lora_)")
+_EXPERT = re.compile(r"policy\.expert\.(?!scene_)")
+
+
+def our_name(key: str) -> str:
+    for pattern, ours in RENAMES.items():
+        if found := re.match(pattern, key):
+            return ours + key[found.end() :]
+    return key
+
+
+@dataclass(frozen=True)
+class Match:
+    loaded: dict[str, str]  # The checkpoint's key, by our name.
+    skipped: list[str]
+    new: list[str]
+
+
+def fits_into(name: str, found: Sequence[int], wanted: Sequence[int]) -> bool:
+    roomy = len(wanted) == len(found) and all(a >= b for a, b in zip(wanted, found, strict=True))
+    return list(wanted) == list(found) or (roomy and bool(_WIDENED.match(name)))
+
+
+def match(theirs: Shapes, ours: Shapes, where: str) -> Match:
+    """Accounts for every tensor on both sides, or refuses."""
+    keys = {our_name(key): key for key in theirs if key not in SKIPPED}
+
+    def fits(name: str) -> bool:
+        return name in ours and fits_into(name, theirs[keys[name]], ours[name])
+
+    # The depth head is only a warm start: it is left when this run has none, or another teacher.
+    depth = [name for name in keys if name.startswith("depth_head.")]
+    if not all(map(fits, depth)):
+        keys = {name: key for name, key in keys.items() if name not in depth}
+    has_expert = any(map(_EXPERT.match, keys))
+    problems = {
+        "lacks": [n for n in ours if n not in keys and (_VLM.match(n) or (has_expert and _EXPERT.match(n)))],
+        "has unknown tensors": [key for name, key in keys.items() if name not in ours],
+        "has the wrong shape for": [key for name, key in keys.items() if name in ours and not fits(name)],
+    }
+    if found := [f"{what} {summarise(names)}" for what, names in problems.items() if names]:
+        raise _not_supported(where, "; ".join(found))
+    return Match(keys, sorted(theirs.keys() - keys.values()), [name for name in ours if name not in keys])
+
+
+def backbone_of(theirs: Shapes, config: Config, where: str) -> Backbone:
+    """Sizes come from the shapes, since a released config.json does not describe the network."""
+    shapes, init = {our_name(key).removeprefix("policy."): shape for key, shape in theirs.items()}, config.init
+
+    def depth(stack: str) -> int:
+        return len({name.removeprefix(stack).partition(".")[0] for name in shapes if name.startswith(stack)})
+
+    sizes = init.model_dump(include={"head_size", "vision_heads", "vision_full_layers"})
+    sizes |= {"vision_layers": depth("vision.blocks."), "layers": depth("layers.")}
+    sizes["prompt_gap"] = DEPTH_QUERIES if depth("depth_head.") else 0
+    try:
+        sizes["vision_mlp"], sizes["vision_width"] = shapes["vision.blocks.0.mlp.up_proj.weight"]
+        sizes["vocabulary"], sizes["width"] = shapes["embed_tokens.weight"]
+        sizes["mlp"] = shapes["layers.0.mlp.up_proj.weight"][0]
+        sizes["heads"] = shapes["layers.0.self_attn.q_proj.weight"][0] / init.head_size
+        sizes["kv_heads"] = shapes["layers.0.self_attn.k_proj.weight"][0] / init.head_size
+        if depth("expert."):
+            sizes["expert_mlp"], sizes["expert_width"] = shapes["expert.layers.0.mlp.up_proj.weight"]
+            sizes["state_width"] = shapes["expert.state_proj.weight"][1]
+            sizes["action_width"] = shapes["expert.action_in_proj.weight"][1]
+        return config.backbone.replace(**sizes)
+    except KeyError as error:
+        raise _not_supported(where, f"lacks {error}") from None
+    except ValidationError:
+        raise EvoSceneError(
+            f"The heads of {where} are not those of the released models. Give its own with --set init.head_size=N, "
+            "init.vision_heads=N and init.vision_full_layers=A,B."
+        ) from None
+
+
+class Pretrained(Tensors):
+    def __init__(self, where: str, path: Path) -> None:
+        """`path` is where the files of `where` lie on this machine."""
+        try:
+            files = [path] if path.is_file() else [path / WEIGHTS]
+            if (path / INDEX).exists():
+                files = [path / name for name in set(json.loads((path / INDEX).read_bytes())["weight_map"].values())]
+            super().__init__(files)
+        except (SafetensorError, OSError, ValueError, KeyError) as error:
+            raise EvoSceneError(
+                f"{where} holds no readable weights ({error}). Set init.weights to a run, an exported policy, a whole "
+                f".safetensors file, or a folder with {WEIGHTS} or {INDEX}; a LingBot fine-tune has it in hf_ckpt."
+            ) from None
+        self.where, self.path = where, path
+
+    def backbone(self, config: Config) -> Backbone:
+        return backbone_of(self.shapes, config, self.where)
+
+    def match(self, ours: Shapes) -> Match:
+        return match(self.shapes, ours, self.where)
+
+
+def load_tokenizer(where: str) -> Tokenizer:
+    path = fetch(where, ["tokenizer.json"], "Set init.tokenizer to a Hub id, a folder or a file")
+    try:
+        return parse_tokenizer((path if path.is_file() else path / "tokenizer.json").read_text(encoding="utf-8-sig"))
+    except Exception as error:  # The tokenizers library raises no narrower type.
+        raise EvoSceneError(f"{path} holds no tokenizer ({error}). Set init.tokenizer to a tokenizer.json.") from None
+
+
+def summarise(names: Iterable[str]) -> str:
+    """Tensor names by their module, with counts."""
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(".".join(name.split(".")[: 3 if name.startswith("policy.") else 1]), []).append(name)
+    listed = [", ".join(found) if len(found) <= 2 else f"{group}.* ({len(found)})" for group, found in groups.items()]
+    return ", ".join(listed)
+
+
+def _not_supported(where: str, problem: str) -> EvoSceneError:
+    return EvoSceneError(
+        f"{where} {problem}. Set init.weights to a whole checkpoint of LingBot-VLA (the first version) or Qwen2.5-VL."
+    )
