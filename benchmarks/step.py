@@ -28,24 +28,24 @@ def rows(rig):
     dist.init_process_group("fake", rank=0, world_size=GPUS, store=FakeStore())
     config = rig.config("paper", rig.by_size({}, {"batch.lanes": GPUS}))
     chunks, ranks, reports = config.batch.chunks // GPUS, DistContext(rig.device, 0, GPUS), []
-    with begun_with(config, rig.training_stores(), rig.scratch / "step", ranks) as (session, batches):
+    with begun_with(config, rig.training_stores(), rig.scratch / "step", ranks) as (trainer, batches):
 
         def ours():
             started = device_clock()
-            report = session.learner.step(batches, config.optimizer.learning_rate)
+            report = trainer.state.step(batches, config.optimizer.learning_rate)
             assert report.gradient_norm.isfinite(), "a step that is not finite skips the optimiser"
-            reports.append((report.step, report.waited / (device_clock() - started)))
+            reports.append((report.step, report.data_wait / (device_clock() - started)))
 
         for _ in range(2):  # Compiling, and then memory as it stays.
             ours()
         yield Row.of_check("memory-paper", peak_memory(rig.device) / 1e9, MEMORY_GB, "GB", "one rank of eight")
 
-        step, arch = reports[0][0], session.record.policy.architecture
+        step, arch = reports[0][0], trainer.record.policy.architecture
         note, theirs = _their_step(rig, arch, step, chunks) if rig.upstream else ("", None)
         reports.clear()
         seconds, their_seconds = alternate(ours, theirs, rounds=rig.by_size(5, 1))
     yield Row.of_rates("step-gpu", chunks / seconds, their_seconds and chunks / their_seconds, "samples/s", note)
-    flops = FlopCounter(session.learner.model).per_chunk(step.input_ids.shape[-1]) * chunks / seconds
+    flops = FlopCounter(trainer.state.model).per_chunk(step.input_ids.shape[-1]) * chunks / seconds
     if peak := peak_flops(rig.device, rig.by_size(None, 1)):
         yield Row.of_rates("step-flops", flops / peak, FLOPS_SHARE, "share of peak", "beside the aim")
     waiting = sum(share for _, share in reports) / len(reports)

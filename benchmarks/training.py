@@ -28,8 +28,8 @@ def rows(rig):
     yield Row.of_check("memory-lora", lines[-1]["peak_memory_gb"], MEMORY_GB, "GB", rate)
 
     plain = rig.config("lora", settings | {"runtime.precision": "fp32", "runtime.compile": False})
-    with begun_with(plain, rig.training_stores(), run, DistContext(rig.device)) as (session, batches):
-        report = session.learner.step(batches, rate=0)
+    with begun_with(plain, rig.training_stores(), run, DistContext(rig.device)) as (trainer, batches):
+        report = trainer.state.step(batches, rate=0)
     exact = (report.losses.sum(dim=(1, 2)).cpu().numpy() / report.step.counts).tolist()
     error = max(abs(lines[0][f"loss/{term}"] / value - 1) for term, value in zip(TERMS, exact, strict=True))
     yield Row.of_check("error-losses", error, LOSS_LIMIT, "relative error", "bf16 and compiled; the worst term")

@@ -10,8 +10,7 @@ from evoscene_trainer.config.overrides import override, preset
 from evoscene_trainer.distributed import DistContext
 from evoscene_trainer.policy.prompt import byte_tokenizer
 from evoscene_trainer.runs.folder import RunFolder
-from evoscene_trainer.train import train
-from evoscene_trainer.training.startup import start
+from evoscene_trainer.train import Trainer, train
 from testkit.paths import GOLDENS
 from testkit.seeded import seeded_state_dict
 
@@ -51,8 +50,8 @@ def begun(stores, out, settings=None):
 def begun_with(config, stores, out, ranks):
     """A new run, just before its first step, and its micro-batches."""
     with ExitStack() as stack:
-        session = start([str(store) for store in stores], RunFolder(out), config, ranks, stack)
-        yield session, stack.enter_context(closing(session.loader.stream(session.steps(), config.data.colour_jitter)))
+        trainer = Trainer([str(store) for store in stores], RunFolder(out), config, ranks, stack)
+        yield trainer, stack.enter_context(closing(trainer.loader.stream(trainer.steps(), config.data.colour_jitter)))
 
 
 def saved_tensors(out, step):

@@ -30,10 +30,10 @@ def paper_rows(rig):
     from torch.distributed.fsdp._fully_shard import _fsdp_param_group as fsdp
 
     with begun(rig.scratch, "paper", GPUS) as (run, batches):
-        chunks, policy = run.record.config.batch.chunks // GPUS, run.learner.model.policy
+        chunks, policy = run.record.config.batch.chunks // GPUS, run.state.model.policy
         late = _late_graphs(run, batches, steps=2)
         with patch.object(fsdp, "foreach_reduce", wraps=fsdp.foreach_reduce) as reduce:
-            run.learner.step(batches, RATE)
+            run.state.step(batches, RATE)
         units, reductions = len(policy.vision.blocks) + len(policy.layers) + 2, reduce.call_count
         reduce.reset_mock()  # It holds on to the gradients.
         memory = torch.cuda.max_memory_reserved() / 1e9
@@ -42,7 +42,7 @@ def paper_rows(rig):
     yield Row.of_check("step-reductions", reductions / units, 1, "of each gradient")
     yield Row.of_check("step-memory", memory, 70, "GB", "reserved")
     yield Row.of_check("late-graphs-paper", late, 0, "graphs")
-    flops = chunks * FlopCounter(run.learner.model).per_chunk(run.prompt_length)
+    flops = chunks * FlopCounter(run.state.model).per_chunk(run.prompt_length)
     share = flops / max(step.host_seconds, step.device_seconds) / peak_flops(GPU, None)
     yield Row.of_rates("step-flops-model", share, FLOPS_SHARE, "share of peak", _model_note(step))
 
@@ -78,30 +78,31 @@ def begun(scratch, name, gpus, settings=None, episodes=EPISODES):
         return record.replace(config=config)
 
     with (
-        patch.multiple(startup, initialise=lambda *_: None, plan_run=plan),
+        patch("evoscene_trainer.train.initialise"),
+        patch.object(startup, "plan_run", plan),
         begun_with(config, [store], scratch / f"null-gpu-{name}", DistContext(GPU, 0, gpus)) as found,
     ):
         yield found
 
 
 def _late_graphs(run, batches, steps):
-    run.learner.step(batches, RATE)
+    run.state.step(batches, RATE)
     first = counters["stats"]["unique_graphs"]
-    for look in (run.learner.validate, run.learner.preview):
+    for look in (run.state.validate, run.state.preview):
         look(plan_steps(run.corpus, run.record.config, run.tokenizer, held_out=True))
     for _ in range(steps):
-        run.learner.step(batches, RATE)
+        run.state.step(batches, RATE)
     return counters["stats"]["unique_graphs"] - first
 
 
 def _profile_step(name, run, batches):
     """On one micro-batch, so that the loader's threads are idle."""
     micro = next(batches)
-    return profile(f"A step of {name}", lambda: run.learner.step(iter([micro] * run.loader.passes), RATE))
+    return profile(f"A step of {name}", lambda: run.state.step(iter([micro] * run.loader.passes), RATE))
 
 
 def _chosen(run):
-    return f"{run.loader.passes} x {run.loader.width} lanes, recompute={run.learner.recompute}"
+    return f"{run.loader.passes} x {run.loader.width} lanes, recompute={run.state.recompute}"
 
 
 def _model_note(step):

@@ -40,11 +40,11 @@ def test_the_chosen_plan_fits_and_the_estimate_is_near(tmp_path, preset, gpus, c
 def measure(folder, preset, gpus, settings):
     with training.begun(Path(folder), preset, gpus, settings) as (run, batches):
         for _ in range(2):
-            run.learner.step(batches, training.RATE)
+            run.state.step(batches, training.RATE)
     return {
         "lanes": run.loader.width,
-        "recompute": run.learner.recompute,
-        "estimate": StepMemory(run.record, 48, gpus).needed(run.loader.width, run.learner.recompute),
+        "recompute": run.state.recompute,
+        "estimate": StepMemory(run.record, 48, gpus).needed(run.loader.width, run.state.recompute),
         "allocated": torch.cuda.max_memory_allocated(),
         "reserved": torch.cuda.max_memory_reserved(),
         "retries": torch.cuda.memory_stats()["num_alloc_retries"],

@@ -52,11 +52,11 @@ def test_a_step_never_waits_for_the_device_and_takes_no_attention_from_cudnn(sto
         torch.nn.functional.scaled_dot_product_attention(query, query, query, query.new_zeros(2, 1, 64, 64))
     assert any("cudnn" in str(operation) for operation in by_default.seen)
 
-    with begun_with(tiny(ON_GPU), [store], tmp_path / "run", GPU) as (session, batches):
+    with begun_with(tiny(ON_GPU), [store], tmp_path / "run", GPU) as (trainer, batches):
         with Operations() as operations:
-            session.learner.step(batches, 1e-3)
+            trainer.state.step(batches, 1e-3)
         with counted() as step:
-            session.learner.step(batches, 1e-3)
+            trainer.state.step(batches, 1e-3)
     assert step["syncs"] == 0
     kinds = {str(operation) for operation in operations.seen if "attention" in str(operation)}
     assert any("efficient" in kind for kind in kinds)

@@ -55,7 +55,7 @@ def main():
     from evoscene_trainer.training import state
 
     seen = {"rows": [], "gathers": [], "reductions": [], "moments": [], "finished": []}
-    before(metrics.Monitor, "add", lambda _, report: seen["finished"].append(report.step.number))
+    before(metrics.Metrics, "add", lambda _, report: seen["finished"].append(report.step.number))
     out = Path(sys.argv[sys.argv.index("--out") + 1])
     before(Store, "read_images", lambda store, row, _: seen["rows"].append([str(store.folder), int(row)]))
     if os.environ["WORLD_SIZE"] != "1":

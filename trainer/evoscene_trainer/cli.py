@@ -41,7 +41,8 @@ def main(
         files = map(overrides.read_file, config or [])
         changes = overrides.merged([*files, overrides.parse_assignments(assignments or []), flags])
         folder = RunFolder(out)
-        saved, reached = folder.read(), max(folder.saved_steps(), default=0)
+        saved = folder.read()
+        reached = max(folder.saved_steps(), default=0)
         base = saved.config if saved and not preset else overrides.preset(preset or "paper")
         if saved and reached:
             base = overrides.override(base, overrides.kept_from_run(saved.config, base, reached))

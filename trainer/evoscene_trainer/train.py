@@ -1,214 +1,271 @@
-"""The training loop: step, log, save, and only then validate. Whatever ends it, the last sound step is saved."""
+"""The trainer. It restores or begins a run, and then steps, logs, saves and validates, in that order.
+
+Whatever ends a run, the last sound step is saved.
+"""
 
 import signal
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from evoscene_schemas.devices import compiler_errors
-from evoscene_schemas.errors import EvoSceneError
+from evoscene_trainer.config.overrides import inherit
 from evoscene_trainer.config.schema import Config
 from evoscene_trainer.data.corpus import Corpus
-from evoscene_trainer.data.loader import MicroBatch
+from evoscene_trainer.data.loader import Loader, MicroBatch
 from evoscene_trainer.data.prefetch import fetch_ahead
-from evoscene_trainer.data.sampler import StepIndices
-from evoscene_trainer.data.steps import make_lanes, plan_steps
-from evoscene_trainer.distributed import init_distributed, tell
+from evoscene_trainer.data.steps import Step, make_sampler, plan_steps
+from evoscene_trainer.distributed import DistContext, init_distributed, tell
 from evoscene_trainer.monitoring.flops import FlopCounter
-from evoscene_trainer.monitoring.log import Log, check_tracker
-from evoscene_trainer.monitoring.metrics import Monitor
+from evoscene_trainer.monitoring.log import Log
+from evoscene_trainer.monitoring.metrics import Metrics
 from evoscene_trainer.monitoring.preview import draw_preview
-from evoscene_trainer.runs.checkpoint import Saver
+from evoscene_trainer.monitoring.trackers import check_tracker
+from evoscene_trainer.policy.prompt import padded_length
+from evoscene_trainer.runs import checkpoint
 from evoscene_trainer.runs.folder import RunFolder
+from evoscene_trainer.runs.record import Position, RunRecord
+from evoscene_trainer.training import startup, stopping
+from evoscene_trainer.training.memory import fit_to_device
+from evoscene_trainer.training.model import initialise
 from evoscene_trainer.training.new_run import total_steps
 from evoscene_trainer.training.optimizer import learning_rate
-from evoscene_trainer.training.startup import WITHOUT_COMPILER, Session, start
-from evoscene_trainer.training.state import StepResult
-
-# What terminals and job schedulers send before they kill.
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP, signal.SIGXCPU)
+from evoscene_trainer.training.state import StepResult, TrainState
+from evoscene_trainer.weights.origin import open_origin
 
 
 def train(stores: Sequence[str], out: Path, config: Config, typed: Collection[str] = ()) -> None:
-    """Starts the run in `out`, or continues it. Exits with 128 + the signal's number if one stops it early.
+    """Starts the run in `out`, or continues it. Exits with 128 plus a signal's number if one stops it early.
 
-    `typed` names the settings that the user gave, which are obeyed or refused and never inherited.
+    `typed` names the settings that the user gave. Those are obeyed or refused, and never inherited.
     """
-    folder = RunFolder(out)
     check_tracker(config)
-    with init_distributed(config.runtime.device) as ranks, ExitStack() as stack:
-        try:
-            session = start(stores, folder, config, ranks, stack, typed)
-            steps = total_steps(config, session.corpus)
-            if session.done >= steps:
-                ranks.say(f"{out} has already reached step {session.done}. Give more --steps to continue it.")
-                return
-            with compiler_errors(WITHOUT_COMPILER), _caught_signals() as caught, ExitStack() as reading:
-                loop = Loop(session, steps, caught, reading)
-                stopped_by = loop.run()
-        except torch.OutOfMemoryError:
-            raise EvoSceneError(
-                "The GPU ran out of memory. Stop other processes that use it. Or set a lower batch.micro_lanes, or "
-                "runtime.recompute=true, neither of which changes the result. Or use more GPUs, or --preset lora."
-            ) from None
-    if loop.saved < steps:
-        name = signal.Signals(stopped_by).name
-        ranks.say(f"Stopped by {name} and saved step {loop.saved}. Run again to continue.")
-        raise SystemExit(128 + stopped_by)
-    ranks.say(f"Finished step {steps}: {folder.checkpoint(steps)}")
+    with init_distributed(config.runtime.device) as ranks, stopping.plain_out_of_memory(), ExitStack() as stack:
+        trainer = Trainer(stores, RunFolder(out), config, ranks, stack, typed)
+        if trainer.start_step >= trainer.total_steps:
+            ranks.say(f"{out} has already reached step {trainer.start_step}. Give more --steps to continue it.")
+            return
+        with compiler_errors(startup.WITHOUT_COMPILER):
+            stop_signal = trainer.train()
+    if trainer.saved_step < trainer.total_steps:
+        name = signal.Signals(stop_signal).name
+        ranks.say(f"Stopped by {name} and saved step {trainer.saved_step}. Run again to continue.")
+        raise SystemExit(128 + stop_signal)
+    ranks.say(f"Finished step {trainer.total_steps}: {trainer.folder.checkpoint(trainer.total_steps)}")
 
 
-class Loop:
-    def __init__(self, session: Session, steps: int, caught: set[int], stack: ExitStack) -> None:
-        folder, record, corpus, ranks = session.folder, session.record, session.corpus, session.ranks
-        self._session, self._config, self._steps, self._caught = session, record.config, steps, caught
-        self._log = stack.enter_context(closing(Log(folder, record, session.done, steps))) if ranks.is_main else None
-        self._saver = Saver(folder, record, ranks, best=self._log.best_step if self._log else lambda: None)
-        self._monitor = Monitor(record, FlopCounter(session.learner.model), ranks, corpus.chunks(held_out=False))
-        self._unread: list[str] = []
-        self._batches = self._stream(stack)
-        self._sound: StepResult | None = None  # Of the step whose outcome the learner holds.
-        self.saved = self._logged = session.done
+class Trainer:
+    """One rank's part of a run. Every rank makes the same calls in the same order."""
 
-    def run(self) -> int:
-        """Returns the signal that stopped it, or 0."""
-        ranks, learner = self._session.ranks, self._session.learner
-        try:
-            stopped_by = self._take_steps()
-        except Exception:
-            # A rank cannot save alone. So all that several ranks can foresee goes through the loss, to `_give_up`.
-            if ranks.world_size == 1 and not learner.optimizer.is_updating and not self._saver.has_failed:
-                with suppress(Exception):  # A device that has failed gives nothing back, and the first error says why.
-                    self._save_before_an_error()
-            raise
-        self._saver.wait()
-        for line in self._log.summary() if self._log else ():
-            ranks.say(line)
-        return stopped_by
+    def __init__(
+        self,
+        stores: Sequence[str],
+        folder: RunFolder,
+        config: Config,
+        ranks: DistContext,
+        stack: ExitStack,
+        typed: Collection[str] = (),
+    ) -> None:
+        """Does everything up to the first step. The folder stays locked until `stack` closes."""
+        self.folder = folder
+        self.ranks = ranks
+        self.start_step = 0
+        self._position: Position | None = None
 
-    def _stream(self, stack: ExitStack) -> Iterator[MicroBatch]:
-        session, config, remaining = self._session, self._config, self._steps - self._session.done
-        corpus, loader = session.corpus, session.loader
+        startup.check_device(config, ranks)
+        saved_run = startup.claim_folder(folder, ranks, stack)
+        stores = startup.pin_stores(stores, saved_run, ranks)
+        if saved_run:
+            self._resume(stores, saved_run, inherit(config, saved_run.config.flat(), typed))
+        else:
+            self._begin(stores, config, typed)
+        self.config = self.record.config
+        self.total_steps = total_steps(self.config, self.corpus)
+        self._write_record()
 
-        def deal_again() -> Iterator[StepIndices]:
-            lanes = make_lanes(corpus, config, corpus.starts(held_out=False), config.seed, session.position)
-            return islice(lanes, remaining)
+        self.saved_step = self.start_step
+        self._logged_step = self.start_step
+        self._last_sound: StepResult | None = None  # The step whose outcome `state` holds.
+        self._read_errors: list[str] = []
 
-        planned = islice(session.steps(), remaining)
-        fetched = stack.enter_context(closing(fetch_ahead(planned, deal_again, corpus, loader.lanes)))
-        return stack.enter_context(closing(loader.stream(fetched, config.data.colour_jitter, self._unread)))
+    def train(self) -> int:
+        """Takes the remaining steps. Returns the signal that stopped it early, or 0."""
+        with stopping.catch_signals() as caught, ExitStack() as stack:
+            self._open_outputs(stack)
+            try:
+                stop_signal = self._take_steps(self._open_batches(stack), caught)
+            except Exception:
+                # One rank of several cannot save alone. So the faults that they can foresee spoil the loss instead,
+                # which all of them see.
+                is_intact = not self.state.optimizer.is_updating and not self._saver.has_failed
+                if self.ranks.world_size == 1 and is_intact:
+                    with suppress(Exception):  # A failed device gives nothing back, and the first error says why.
+                        self._save_last_sound_step()
+                raise
+            self._saver.wait()
+            if self._log:
+                self._log.print_summary()
+        return stop_signal
 
-    def _take_steps(self) -> int:
-        config, has_held_out = self._config, self._session.corpus.chunks(held_out=True) > 0
-        for step in range(self._session.done + 1, self._steps + 1):
-            earlier = self._sound
-            report = self._session.learner.step(self._batches, learning_rate(config.optimizer, step, self._steps))
-            self._sound = None  # Until the device has said whether this step counts.
-            stopped_by, save_failed = self._vote()
-            report = report._replace(losses=report.losses.cpu(), gradient_norm=report.gradient_norm.cpu())
-            if not (report.losses.isfinite().all() and report.gradient_norm.isfinite()):
-                self._session.learner.take_back()
-                self._sound = earlier
-                raise self._give_up(report)
-            self._sound = report
-            self._monitor.add(report)
-            if save_failed:
-                self._saver.wait()
-
-            looking = step == self._steps or step % config.validation.every == 0
-            due = step == self._steps or step % config.checkpoint.every == 0
-            saving = due or stopped_by or (looking and has_held_out)
-            if looking or saving or step % config.log.every == 0:
-                self._write_line(report)
+    def _take_steps(self, batches: Iterator[MicroBatch], caught: Collection[int]) -> int:
+        config = self.config
+        has_held_out = self.corpus.chunks(held_out=True) > 0
+        for step in range(self.start_step + 1, self.total_steps + 1):
+            result, stop_signal = self._take_step(step, batches, caught)
+            is_last = step == self.total_steps
+            validating = is_last or step % config.validation.every == 0
+            is_due = is_last or step % config.checkpoint.every == 0
+            saving = is_due or stop_signal or (validating and has_held_out)
+            logging = validating or saving or step % config.log.every == 0
+            if logging:
+                self.log(result)
             if saving:
-                self._save(report)
-            if stopped_by:
-                return stopped_by
-            if looking:
-                self._look(step, has_held_out)
-            if self._logged == step:
-                self._monitor.restart()
+                self.save(result)
+            if stop_signal:
+                return stop_signal
+            if validating:
+                self.validate(step, has_held_out)
+            if logging:
+                self._metrics.restart()  # Only now, so that saving and validating do not count as training time.
         return 0
 
-    def _vote(self) -> tuple[int, bool]:
-        """A signal or a failed save on any rank stops them all after the same step."""
-        ranks, own = self._session.ranks, [number in self._caught for number in STOP_SIGNALS]
-        *signals, failed = ranks.all_reduce(
-            torch.tensor([*own, self._saver.has_failed]).int().to(ranks.device)
-        ).tolist()
-        return next((number for number, vote in zip(STOP_SIGNALS, signals, strict=True) if vote), 0), bool(failed)
+    def _take_step(self, step: int, batches: Iterator[MicroBatch], caught: Collection[int]) -> tuple[StepResult, int]:
+        """Returns the step's result, and any signal that a rank has caught."""
+        previous = self._last_sound
+        result = self.state.step(batches, self._learning_rate(step))
+        self._last_sound = None  # Until the device has said whether this step counts.
+        stop_signal, save_failed = stopping.vote(self.ranks, caught, self._saver.has_failed)
+        result = result.on_host()
+        if not result.is_finite():
+            self.state.restore_priors()
+            self._last_sound = previous
+            self._save_last_sound_step()
+            raise stopping.explain_failed_step(result, self._read_errors, self.corpus, self.ranks)
+        self._last_sound = result
+        self._metrics.add(result)
+        if save_failed:
+            self._saver.wait()  # Raises the cause on every rank.
+        return result, stop_signal
 
-    def _write_line(self, report: StepResult) -> None:
-        self._logged = report.step.number
-        line = self._monitor.line(report, learning_rate(self._config.optimizer, self._logged, self._steps))
+    def log(self, result: StepResult) -> None:
+        """Writes a line with the mean of the steps since the last line."""
+        self._logged_step = result.step.number
+        line = self._metrics.line(result, self._learning_rate(self._logged_step))
         if self._log:
             self._log.write(line)
 
-    def _save(self, report: StepResult) -> None:
-        self._saver.save(report.step.number, report.step.indices.after, self._session.learner.state())
-        self.saved = report.step.number
+    def save(self, result: StepResult) -> None:
+        """Starts to write a checkpoint in the background."""
+        self._saver.save(result.step.number, result.step.indices.after, self.state.tensors())
+        self.saved_step = result.step.number
 
-    def _save_before_an_error(self) -> None:
-        report, self._sound = self._sound, None
-        if report and report.step.number > self.saved:
-            if report.step.number > self._logged:
-                self._write_line(report)
-            self._save(report)
-        self._saver.wait()
-        if report and self._session.folder.checkpoint(self.saved).exists():
-            self._session.ranks.say(f"Saved step {self.saved}, the last sound one.")
-
-    def _give_up(self, report: StepResult) -> EvoSceneError:
-        """On all ranks at once."""
-        self._save_before_an_error()
-        if causes := [cause for own in self._session.ranks.all_gather_object(self._unread) for cause in own]:
-            return EvoSceneError(f"Step {report.step.number} could not be read: {causes[0]}")
-        return _not_finite(report, self._session.corpus)
-
-    def _look(self, step: int, has_held_out: bool) -> None:
-        """Validates, and draws the picture."""
-        session, log, unread = self._session, self._log, list[str]()
-        inputs = session.corpus, self._config, session.tokenizer
+    def validate(self, step: int, has_held_out: bool) -> None:
+        """Measures the held-out losses and draws the preview. A failure to read or draw only warns."""
+        read_errors: list[str] = []
         if has_held_out:
-            result = session.learner.validate(plan_steps(*inputs, held_out=True), unread)
-            if log and np.isfinite(result.sums).all():
-                log.add_validation(self._monitor.validation_line(result))
-            elif log:
+            held_out_steps = plan_steps(self.corpus, self.config, self.tokenizer, held_out=True)
+            result = self.state.validate(held_out_steps, read_errors)
+            if self._log and np.isfinite(result.sums).all():
+                self._log.add_validation(self._metrics.validation_line(result))
+            elif self._log:
                 tell(f"warning: The validation of step {step} failed or is not finite. Training goes on without it.")
-        if "3d" in session.record.teachers:
-            preview = session.learner.preview(plan_steps(*inputs, held_out=has_held_out), unread)
-            if log and preview:
-                with log.optional("The picture"):
-                    log.show(draw_preview(preview, session.record), step)
-        if unread:
-            tell(f"warning: {unread[0]}")
+        if "3d" in self.record.teachers:
+            shown_steps = plan_steps(self.corpus, self.config, self.tokenizer, held_out=has_held_out)
+            preview = self.state.preview(shown_steps, read_errors)
+            if self._log and preview:
+                with self._log.optional("The picture"):
+                    self._log.show(draw_preview(preview, self.record), step)
+        if read_errors:
+            tell(f"warning: {read_errors[0]}")
 
+    def steps(self) -> Iterator[Step]:
+        """Plans the training steps that are still to come, without end."""
+        return plan_steps(
+            self.corpus,
+            self.config,
+            self.tokenizer,
+            start_step=self.start_step,
+            position=self._position,
+            prompt_length=self.prompt_length,
+        )
 
-@contextmanager
-def _caught_signals() -> Iterator[set[int]]:
-    caught: set[int] = set()
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    numbers = [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
-    before = {number: signal.signal(number, lambda number, _: caught.add(number)) for number in numbers}
-    try:
-        yield caught
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    def _begin(self, stores: Sequence[str], config: Config, typed: Collection[str]) -> None:
+        self.corpus = Corpus(stores, config)  # Before any download, since a store is the likelier mistake.
+        with ExitStack() as reading:
+            origin = open_origin(config, self.ranks, reading)
+            self.record, self.tokenizer = startup.plan_new_run(self.corpus, config, origin, self.ranks, typed)
+            self._build()
+            match = initialise(self.state.model, origin, config.seed, self.ranks, config.init.embedding_scale)
+            self.ranks.barrier()  # A source checkpoint may be pruned once no rank reads it.
+        if origin:
+            self.ranks.say(match.describe(origin.where))
 
+    def _resume(self, stores: Sequence[str], saved_run: RunRecord, config: Config) -> None:
+        saved_run.check_continues_as(config)
+        self.record = saved_run.replace(config=config, saved=True)
+        self.corpus = Corpus(stores, config, self.record)
+        self.tokenizer = self.folder.read_tokenizer(self.record)
+        manifest = checkpoint.open_checkpoint(self.folder, self.record, self.ranks)
+        self.start_step = manifest.step
+        self._position = manifest.position
+        self._build()
+        checkpoint.read_rows(self.folder, manifest, self.state.tensors())
+        self.ranks.say(f"Restored step {manifest.step} of {self.folder.path}.")
+        for note in self.corpus.notes:
+            self.ranks.say(note)
 
-def _not_finite(report: StepResult, corpus: Corpus) -> EvoSceneError:
-    indices, broken = report.step.indices, ~report.losses.isfinite().all(dim=0).numpy()
-    what, suspects = ("loss", broken) if broken.any() else ("gradient", np.ones_like(broken))
-    stores = (corpus.sources[index].store for index in indices.source[suspects])
-    names = (f"  {s.folder}: {s.index.locate(row)}" for s, row in zip(stores, indices.row[suspects], strict=True))
-    return EvoSceneError(
-        f"The {what} of step {report.step.number} is not finite, so the weights were left as they were. It came from:\n"
-        + "\n".join(names)
-        + "\nCheck those samples. If they are sound, go on in a new run, with --set init.weights=RUN and a lower "
-        "optimizer.learning_rate."
-    )
+    def _build(self) -> None:
+        """Makes the loader and the model, whose weights have no values yet."""
+        longest_prompt = padded_length(self.tokenizer, self.corpus.instructions())
+        # What is chosen for this device stays out of the record, so that the run can continue on another card.
+        fitted = fit_to_device(self.record, longest_prompt, self.ranks)
+        self.loader = Loader(self.corpus, self.record.policy, fitted, self.ranks)
+        self.ranks.say(startup.describe_fit(fitted, self.loader.width, self.ranks))
+        self.state = TrainState(self.record.replace(config=fitted), self.loader, self.ranks, self.start_step)
+        # Each new length would be compiled anew. With 0, a step is padded to its own longest prompt.
+        self.prompt_length = longest_prompt if fitted.runtime.compile else 0
+
+    def _write_record(self) -> None:
+        identity = self.ranks.from_main(self.record.identity)  # After this, no rank is still reading the folder.
+        self.record = self.record.replace(identity=identity, planned_steps=self.total_steps)
+        with self.ranks.sync_errors():
+            if self.ranks.is_main and self.start_step < self.total_steps:
+                checkpoint.sweep(self.folder)
+                self.folder.write(self.record, None if self.start_step else self.tokenizer)
+
+    def _open_outputs(self, stack: ExitStack) -> None:
+        self._log: Log | None = None
+        if self.ranks.is_main:
+            self._log = stack.enter_context(closing(Log(self.folder, self.record, self.start_step, self.total_steps)))
+        best_step = self._log.best_step if self._log else lambda: None
+        self._saver = checkpoint.Saver(self.folder, self.record, self.ranks, best_step)
+        epoch_chunks = self.corpus.chunks(held_out=False)
+        self._metrics = Metrics(self.record, FlopCounter(self.state.model), self.ranks, epoch_chunks)
+
+    def _open_batches(self, stack: ExitStack) -> Iterator[MicroBatch]:
+        remaining = self.total_steps - self.start_step
+        steps: Iterator[Step] = islice(self.steps(), remaining)
+        if self.corpus.cached_stores:
+            # A second sampler runs ahead of the first, to tell which shards these lanes will read.
+            sampler = make_sampler(self.corpus, self.config, held_out=False, position=self._position)
+            prefetched = fetch_ahead(steps, islice(sampler, remaining), self.corpus, self.loader.lanes)
+            steps = stack.enter_context(closing(prefetched))
+        batches = self.loader.stream(steps, self.config.data.colour_jitter, self._read_errors)
+        return stack.enter_context(closing(batches))
+
+    def _save_last_sound_step(self) -> None:
+        result = self._last_sound
+        self._last_sound = None  # So that it is done once.
+        if result and result.step.number > self.saved_step:
+            if result.step.number > self._logged_step:
+                self.log(result)
+            self.save(result)
+        self._saver.wait()
+        if result and self.folder.checkpoint(self.saved_step).exists():
+            self.ranks.say(f"Saved step {self.saved_step}, the last sound one.")
+
+    def _learning_rate(self, step: int) -> float:
+        return learning_rate(self.config.optimizer, step, self.total_steps)

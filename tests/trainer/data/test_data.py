@@ -10,9 +10,9 @@ from evoscene_schemas.codec import decode
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.format.members import PHRASING_SEPARATOR
 from evoscene_schemas.format.robot import Dimension
+from evoscene_trainer.data.augment import jitter_colours
 from evoscene_trainer.data.corpus import Corpus
-from evoscene_trainer.data.randomness import draw_times, jitter_colours
-from evoscene_trainer.data.steps import plan_steps
+from evoscene_trainer.data.steps import draw_times, plan_steps
 from evoscene_trainer.policy.normalisation import places
 from evoscene_trainer.policy.prompt import byte_tokenizer
 from evoscene_trainer.training.new_run import plan_run, total_steps
@@ -40,7 +40,7 @@ def locate(truth, row):
 )
 def test_batches_hold_what_was_recorded(mixed, tmp_path, settings, key_frames, horizon):
     """Over enough steps to reuse every buffer, with episode ends, cut episodes, two codecs and a missing view."""
-    with begun(mixed, tmp_path / "run", settings | {"data.weights": "1,1"}) as (session, batches):
+    with begun(mixed, tmp_path / "run", settings | {"data.weights": "1,1"}) as (trainer, batches):
         for step, _, batch in islice(batches, 8):
             targets = {
                 chunk: (
@@ -56,7 +56,7 @@ def test_batches_hold_what_was_recorded(mixed, tmp_path, settings, key_frames, h
                 last, views = len(episode.state) - 1, [[0, 1, 2], [0, 2]][source]
                 assert batch.present.views[chunk].nonzero().flatten().tolist() == views
                 np.testing.assert_array_equal(batch.images[chunk, views].movedim(1, -1), episode.images[t])
-                actions = session.record.policy.unpack_actions(batch.actions[chunk].numpy(), episode.state[t])
+                actions = trainer.record.policy.unpack_actions(batch.actions[chunk].numpy(), episode.state[t])
                 np.testing.assert_allclose(actions, episode.action[np.minimum(t + np.arange(horizon), last)], atol=1e-5)
                 assert batch.present.token_mask[chunk].sum() == len(f"<bos>{episode.instruction}\n")
                 assert (chunk in targets) == (t % 2 == 0 or t == last)

@@ -25,8 +25,8 @@ def held_out(stores, settings=None):
 
 def test_an_unknown_dimension_has_no_loss_past_the_end(tmp_path):
     write_store(tmp_path / "store", [random_episode(3)], key_frames=KEY_FRAMES, kinds={2: "unknown"})
-    with begun([tmp_path / "store"], tmp_path / "run") as (session, batches):
-        model, (step, lanes, batch), outputs = session.learner.model, next(batches), []
+    with begun([tmp_path / "store"], tmp_path / "run") as (trainer, batches):
+        model, (step, lanes, batch), outputs = trainer.state.model, next(batches), []
         model.policy.expert.action_out_proj.register_forward_hook(lambda _, given, out: outputs.append(out))
         errors = model(batch, torch.zeros_like(batch.noise.scene[: len(lanes), 0])).errors
     (gradient,) = torch.autograd.grad(errors[0].sum(), outputs[-1])

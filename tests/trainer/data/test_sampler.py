@@ -5,7 +5,8 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from evoscene_trainer.data.sampler import LaneSampler, Position, Starts
+from evoscene_trainer.data.sampler import LaneSampler, Starts
+from evoscene_trainer.runs.record import Position
 
 EPISODES = st.lists(st.lists(st.integers(0, 9).map(bool), min_size=1, max_size=40), min_size=1, max_size=5)
 SIZES = st.fixed_dictionaries(

@@ -19,11 +19,11 @@ SETTINGS = {"batch.lanes": 2, "batch.unroll": 2, "heads.predictor_layers": 3}
 def setting(tmp_path):
     """A model, and two lanes of two chunks that follow one another. A view has four image tokens and four slots."""
     write_store(tmp_path / "store", [random_episode(24, size=56)], key_frames=KEY_FRAMES)
-    with begun([tmp_path / "store"], tmp_path / "run", SETTINGS) as (session, batches):
+    with begun([tmp_path / "store"], tmp_path / "run", SETTINGS) as (trainer, batches):
         batch = next(batches).batch
         assert batch.is_chain_start.tolist() == [True, True, False, False]
         torch.manual_seed(0)
-        yield session.learner.model, batch
+        yield trainer.state.model, batch
 
 
 def record(module, calls):
@@ -126,8 +126,8 @@ def test_scene_fm_sends_no_gradient_through_its_target(setting):
 
 @pytest.mark.parametrize("spacing", [4, 6])
 def test_the_prior_has_the_experts_value_and_the_predictors_gradient(store, tmp_path, monkeypatch, spacing):
-    with begun([store], tmp_path / "run", SETTINGS | {"model.spacing": spacing}) as (session, batches):
-        model, batch = session.learner.model, next(batches).batch
+    with begun([store], tmp_path / "run", SETTINGS | {"model.spacing": spacing}) as (trainer, batches):
+        model, batch = trainer.state.model, next(batches).batch
         denoised, futures, priors = record(model.policy.expert, []), record(model.predictor, []), []
         correct = model.policy.correct
         monkeypatch.setattr(model.policy, "correct", lambda *inputs: (priors.append(inputs[1]), correct(*inputs))[1])
@@ -146,11 +146,11 @@ def test_the_prior_has_the_experts_value_and_the_predictors_gradient(store, tmp_
 
 
 def test_a_lane_keeps_its_prior_between_steps_and_drops_it_at_a_chains_start(store, tmp_path):
-    with begun([store], tmp_path / "run", SETTINGS) as (session, batches):
-        outcomes = record(session.learner.model, [])
+    with begun([store], tmp_path / "run", SETTINGS) as (trainer, batches):
+        outcomes = record(trainer.state.model, [])
         for _ in range(3):
-            session.learner.step(batches, rate=0)
-        model, ((batch, _), _) = session.learner.model, outcomes[0]
+            trainer.state.step(batches, rate=0)
+        model, ((batch, _), _) = trainer.state.model, outcomes[0]
     assert all(torch.equal(outcomes[i + 1][0][1], outcomes[i][1].carried) for i in (0, 1))
     with torch.no_grad():
         for is_chain_start in (True, False):
@@ -192,8 +192,8 @@ def test_each_logged_loss_matches_its_definition(mixed, tmp_path):
     """Worked out in NumPy from the networks' outputs and the stores' own samples."""
     settings = {"batch.lanes": 6, "batch.unroll": 2, "data.weights": "1,1", "seed": 2}
     logged = run(mixed, tmp_path / "logged", 1, settings)[0]
-    with begun(mixed, tmp_path / "run", settings) as (session, batches), torch.no_grad():
-        model, (step, _, batch) = session.learner.model, next(batches)
+    with begun(mixed, tmp_path / "run", settings) as (trainer, batches), torch.no_grad():
+        model, (step, _, batch) = trainer.state.model, next(batches)
         denoised, predicted, normed = (record(m, []) for m in (model.policy.expert, model.predictor, model.policy.norm))
         model(batch, torch.zeros(6, 4, 64))
         scenes, futures = torch.cat([i[1] for i, _ in predicted]), torch.cat([output for _, output in predicted])

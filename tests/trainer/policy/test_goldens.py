@@ -45,8 +45,8 @@ def load(tmp_path_factory):
     official = seeded_checkpoint(root / "weights", shards=3) | {"model.slots": 0, "model.euler_steps": 10}
 
     def load(error="squared"):
-        with begun([root / "store"], root / "run", official | {"loss.action_error": error}) as (session, _):
-            return session.learner.model
+        with begun([root / "store"], root / "run", official | {"loss.action_error": error}) as (trainer, _):
+            return trainer.state.model
 
     return load
 

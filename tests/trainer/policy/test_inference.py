@@ -92,8 +92,8 @@ def test_the_fused_network_gives_the_values_of_the_trained_one(tmp_path, setting
     """On a batch whose samples differ in their cameras and prompts, with no weight left at zero."""
     write_store(tmp_path / "a", [random_episode(14)], key_frames=KEY_FRAMES)
     write_store(tmp_path / "b", [random_episode(14, views=2, instruction="go")], key_frames=KEY_FRAMES)
-    with begun([tmp_path / "a", tmp_path / "b"], tmp_path / "run", settings) as (session, batches):
-        network, batch = session.learner.model.policy.requires_grad_(False), next(batches).batch
+    with begun([tmp_path / "a", tmp_path / "b"], tmp_path / "run", settings) as (trainer, batches):
+        network, batch = trainer.state.model.policy.requires_grad_(False), next(batches).batch
         torch.manual_seed(0)
         for weight in network.parameters():
             weight += 0.05 * torch.randn_like(weight)

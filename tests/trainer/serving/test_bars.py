@@ -33,8 +33,8 @@ def measured(folder, *episodes):
     stores = [folder / f"store{number}" for number in range(len(episodes))]
     for store, episode in zip(stores, episodes, strict=True):
         write_store(store, [episode], key_frames=KEY_FRAMES)
-    with begun(stores, folder / "run", {"data.held_out": 0}) as (session, _):
-        return {view: (bars.narrowest, bars.widest) for view, bars in session.record.policy.bars.items()}
+    with begun(stores, folder / "run", {"data.held_out": 0}) as (trainer, _):
+        return {view: (bars.narrowest, bars.widest) for view, bars in trainer.record.policy.bars.items()}
 
 
 @pytest.mark.parametrize(

@@ -106,10 +106,10 @@ def test_serving_and_training_make_the_same_of_a_camera_frame(tmp_path):
     stored = [Image.fromarray(frame).resize((28, 28), Image.Resampling.BILINEAR) for frame in frames.values()]
     episode = FakeEpisode(np.array([stored]), np.float32([state]), np.float32([state]), text)
     write_store(tmp_path / "store", [episode], key_frames=(1,))
-    with begun([tmp_path / "store"], tmp_path / "run") as (session, batches):
-        network, batch = session.learner.model.policy, next(batches).batch
+    with begun([tmp_path / "store"], tmp_path / "run") as (trainer, batches):
+        network, batch = trainer.state.model.policy, next(batches).batch
         trained_on = network.observe(batch.images, batch.input_ids, batch.present)
-    served = Policy(Engine(network), session.record.policy, session.tokenizer).infer(frames, state, text)
+    served = Policy(Engine(network), trainer.record.policy, trainer.tokenizer).infer(frames, state, text)
     torch.testing.assert_close(served.hidden[0], trained_on.hidden[0], atol=1e-4, rtol=0)
 
 

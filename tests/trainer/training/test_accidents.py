@@ -16,7 +16,6 @@ from evoscene_trainer.objective.objective import Objective
 from evoscene_trainer.runs.checkpoint import held
 from evoscene_trainer.runs.folder import RunFolder
 from evoscene_trainer.serving.export import export_run
-from evoscene_trainer.training import startup
 from evoscene_trainer.training.state import TrainState
 from testkit.training import losses, metrics, run, saved_tensors
 from tests.trainer.processes import launch
@@ -101,7 +100,7 @@ def test_the_lock_is_held_while_weights_load_and_a_refusal_leaves_nothing(store,
     def second_trainer(*_):
         run([store], tmp_path / "new/run", 1)
 
-    monkeypatch.setattr(startup, "initialise", second_trainer)
+    monkeypatch.setattr("evoscene_trainer.train.initialise", second_trainer)
     with pytest.raises(EvoSceneError, match="Another process is training"):
         run([store], tmp_path / "new/run", 1)
     assert not list(tmp_path.iterdir())

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from evoscene_trainer.monitoring.flops import FlopCounter
-from evoscene_trainer.training.model import speed_up
+from evoscene_trainer.training.parallelize import speed_up
 from testkit.full_size import blank_batch, full_size
 from testkit.training import LOSSES, begun, run, tiny
 
@@ -36,26 +36,26 @@ def waits_for_the_device(operation):
 
 
 def test_neither_the_step_nor_the_sampler_reads_a_value_back_and_all_attention_is_fused(mixed, tmp_path):
-    with begun(mixed, tmp_path / "run", {"runtime.precision": "bf16"}) as (session, batches):
+    with begun(mixed, tmp_path / "run", {"runtime.precision": "bf16"}) as (trainer, batches):
         micro = next(batches)
         with Operations() as operations, sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-            session.learner.step(iter([micro]), 1e-3)
-            session.learner.model.replay(micro.batch, torch.zeros(4, 4, 64))
+            trainer.state.step(iter([micro]), 1e-3)
+            trainer.state.model.replay(micro.batch, torch.zeros(4, 4, 64))
     assert not list(filter(waits_for_the_device, operations.seen))
     assert torch.ops.aten._fused_adamw_.default in operations.seen
 
 
 def test_blocks_compile_whole_and_later_steps_reuse_their_graphs(store, tmp_path):
     graphs = []
-    with begun([store], tmp_path / "run") as (session, batches):
-        model, batch = session.learner.model, next(batches).batch
+    with begun([store], tmp_path / "run") as (trainer, batches):
+        model, batch = trainer.state.model, next(batches).batch
         expected = model(batch, torch.zeros(4, 4, 64)).losses
         speed_up(model, recompute=True, compile=True)
         with torch.compiler.set_stance(force_backend=lambda graph, _: (graphs.append(graph), graph.forward)[1]):
             assert_close(model(batch, torch.zeros(4, 4, 64)).losses, expected)
             compiled = len(graphs)
             for _ in range(3):
-                session.learner.step(batches, 1e-3)
+                trainer.state.step(batches, 1e-3)
     torch.compiler.reset()
     assert 7 <= compiled == len(graphs) <= 11
 
@@ -68,8 +68,8 @@ def test_bf16_stays_close_to_fp32(mixed, tmp_path):
 
 def test_the_optimiser_is_torchs_adamw_with_clipping(store, tmp_path):
     settings = {"optimizer.weight_decay": 0.1, "optimizer.clip": 0.5}
-    with begun([store], tmp_path / "run", settings) as (session, _):
-        weights = list(session.learner.model.parameters())
+    with begun([store], tmp_path / "run", settings) as (trainer, _):
+        weights = list(trainer.state.model.parameters())
         copies = [weight.detach().clone().requires_grad_() for weight in weights]
         reference = torch.optim.AdamW(copies, 0.01, tiny().optimizer.betas, weight_decay=0.1)
         torch.manual_seed(0)
@@ -77,7 +77,7 @@ def test_the_optimiser_is_torchs_adamw_with_clipping(store, tmp_path):
             for weight, copy in zip(weights, copies, strict=True):
                 weight.grad = scale * torch.randn_like(weight)
                 copy.grad = weight.grad.clone()
-            norm = session.learner.optimizer.step(0.01, torch.tensor(True))
+            norm = trainer.state.optimizer.step(0.01, torch.tensor(True))
             assert_close(norm, torch.nn.utils.clip_grad_norm_(copies, 0.5))
             reference.step()
     assert_close(weights, copies)

@@ -59,8 +59,8 @@ def gradients(model, batch, precision):
 def test_every_gradient_is_that_of_the_plain_model(store, tmp_path, rank, recompute, precision, limit, compile=False):
     """The plain model is in fp32, keeps all activations, and has peft's own adapters."""
     settings = seeded_checkpoint(tmp_path / "start") | {"lora.rank": rank, "runtime.recompute": recompute}
-    with begun([store], tmp_path / "run", settings | {"runtime.compile": compile}) as (session, batches):
-        model, plain, batch = session.learner.model, build(session.record, CPU), next(batches).batch
+    with begun([store], tmp_path / "run", settings | {"runtime.compile": compile}) as (trainer, batches):
+        model, plain, batch = trainer.state.model, build(trainer.record, CPU), next(batches).batch
         torch.manual_seed(0)
         for name, weight in model.named_parameters():
             if "lora_B" in name:

@@ -187,14 +187,14 @@ def test_a_non_finite_step_changes_nothing_and_names_its_samples(store, tmp_path
             return outcome
         return outcome._replace(losses=outcome.losses + torch.where(torch.arange(8) == 5, torch.nan, 0))
 
-    with begun([store], tmp_path / "stepped") as (session, batches):
-        session.learner.step(batches, 0.1)
-        before = {key: rows.values.clone() for key, rows in session.learner.state().items() if key != "priors"}
+    with begun([store], tmp_path / "stepped") as (trainer, batches):
+        trainer.state.step(batches, 0.1)
+        before = {key: rows.values.clone() for key, rows in trainer.state.tensors().items() if key != "priors"}
         monkeypatch.setattr(Objective, "forward", broken)
-        session.learner.step(batches, 0.1)
-        assert all(torch.equal(session.learner.state()[key].values, values) for key, values in before.items())
-    with begun([store], tmp_path / "planned") as (session, batches):
-        culprit = session.corpus.sources[0].store.index.locate(next(batches).step.indices.row[1, 1])
+        trainer.state.step(batches, 0.1)
+        assert all(torch.equal(trainer.state.tensors()[key].values, values) for key, values in before.items())
+    with begun([store], tmp_path / "planned") as (trainer, batches):
+        culprit = trainer.corpus.sources[0].store.index.locate(next(batches).step.indices.row[1, 1])
     with pytest.raises(EvoSceneError, match=f"The {what} of step 1 is not finite") as error:
         run([store], tmp_path / "run", 2, {"checkpoint.every": 1})
     assert f"{culprit}\n" in str(error.value)

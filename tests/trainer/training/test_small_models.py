@@ -47,8 +47,8 @@ def test_muon_leaves_all_as_it_was_after_a_step_that_is_not_finite_and_needs_one
 
 
 def test_a_clean_head_is_trained_on_the_actions_at_the_times_that_sampling_visits(store, tmp_path):
-    with begun([store], tmp_path / "run", SMALL) as (session, batches):
-        model, batch, outputs, times = session.learner.model, next(batches).batch, [], []
+    with begun([store], tmp_path / "run", SMALL) as (trainer, batches):
+        model, batch, outputs, times = trainer.state.model, next(batches).batch, [], []
         expert = model.policy.expert
         expert.action_out_proj.register_forward_hook(lambda _, given, out: outputs.append(out))
         expert.register_forward_pre_hook(lambda _, given: times.append(given[3].time))

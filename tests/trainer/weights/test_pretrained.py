@@ -88,8 +88,8 @@ def test_the_depth_head_starts_warm_only_for_a_teacher_of_its_width(tmp_path, ca
     write_store(tmp_path / "store", [random_episode(4)], teachers=teachers)
     official = seeded_checkpoint(tmp_path / "weights", "tiny-depth")
     heads = {"heads.depth_heads": 4, "heads.depth_head_size": 8}
-    with begun([tmp_path / "store"], tmp_path / "run", official | heads) as (session, _):
-        ours = session.learner.model.depth_head.reader.to_kv.weight
+    with begun([tmp_path / "store"], tmp_path / "run", official | heads) as (trainer, _):
+        ours = trainer.state.model.depth_head.reader.to_kv.weight
     theirs = load_file(tmp_path / "weights/model.safetensors")[
         "model.depth_align_head.projector.layers.0.0.to_kv.weight"
     ]
@@ -135,8 +135,8 @@ def test_plain_qwen_loads_and_sees_any_size_as_transformers_does(qwen, tmp_path,
     reference, settings = qwen
     episode = random_episode(2, size=size, views=1)
     write_store(tmp_path / "store", [episode])
-    with begun([tmp_path / "store"], tmp_path / "run", settings) as (session, _), torch.no_grad():
-        ours = session.learner.model.policy.vision(torch.tensor(episode.images[0]).movedim(-1, 1))
+    with begun([tmp_path / "store"], tmp_path / "run", settings) as (trainer, _), torch.no_grad():
+        ours = trainer.state.model.policy.vision(torch.tensor(episode.images[0]).movedim(-1, 1))
         inputs = Qwen2VLImageProcessorPil()(images=episode.images[0, 0], do_resize=False, return_tensors="pt")
         theirs = reference.model.visual(inputs["pixel_values"], inputs["image_grid_thw"]).pooler_output
     assert_close(ours[0], theirs, atol=5e-5, rtol=0)

@@ -18,28 +18,42 @@ Normalisation = Literal["bounds_99", "meanstd", "minmax"]
 # take a whole micro-batch at once, or every block's (True).
 Recompute = bool | Literal["vision", "batched"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-Commas = BeforeValidator(lambda value: [part.strip() for part in value.split(",")] if isinstance(value, str) else value)
+
+
+def _split_commas(value: object) -> object:
+    """Lets a list be written 15,35,50."""
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",")]
+    return value
 
 
 def _as_number(value: object) -> object:
     """Lets a whole number be written 2e4."""
-    return Decimal(value) if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d", value) else value
+    if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d", value):
+        return Decimal(value)
+    return value
 
 
+Commas = BeforeValidator(_split_commas)
 Steps = Annotated[PositiveInt, BeforeValidator(_as_number)]
 # These change how long, how fast or how closely watched a run is, and not what it learns from.
 FREE_TO_CHANGE = ("steps", "epochs", "batch.micro_lanes", "runtime", "cache", "checkpoint", "validation", "log")
 
 
 def is_among(key: str, keys_or_sections: Collection[str]) -> bool:
+    """Tells whether a dotted key, or the section that it is in, is listed."""
     return key in keys_or_sections or key.partition(".")[0] in keys_or_sections
 
 
 class Section(Record):
+    """A group of settings."""
+
     model_config = ConfigDict(allow_inf_nan=False)
 
 
 class InitConfig(Section):
+    """Where the first weights come from."""
+
     weights: str | None = "robbyant/lingbot-vla-4b"  # A Hub id or a path. With None, `backbone` starts from nothing.
     tokenizer: str | None = None  # None is the weights' own, or else Qwen's. With no weights, one token per byte.
     statistics: str = "source"  # Those that came with the weights; or "new", or the path of a LingBot-VLA file.
@@ -51,7 +65,7 @@ class InitConfig(Section):
 
 
 class ModelConfig(Section):
-    """None takes the store's value."""
+    """The scene tokens and the chunks. None takes the store's value."""
 
     slots: NonNegativeInt = 16
     recurrent: bool = True
@@ -64,6 +78,8 @@ class ModelConfig(Section):
 
 
 class HeadsConfig(Section):
+    """The sizes of the modules that only training uses."""
+
     predictor_layers: PositiveInt = 2
     decoder_layers: PositiveInt = 2
     decoder_width: PositiveInt = 512
@@ -73,7 +89,7 @@ class HeadsConfig(Section):
 
 
 class DataConfig(Section):
-    """None takes the store's default."""
+    """What is read from the stores, and how it is prepared. None takes the store's default."""
 
     state: Annotated[tuple[str, ...], Field(min_length=1), Commas] | None = None
     action: Annotated[tuple[str, ...], Field(min_length=1), Commas] | None = None
@@ -92,6 +108,8 @@ class DataConfig(Section):
 
 
 class BatchConfig(Section):
+    """The global batch, which is `unroll` consecutive chunks of each of `lanes` lanes."""
+
     lanes: PositiveInt = 64
     unroll: PositiveInt = 4
     # The most lanes on a device at once. It changes memory and speed, not the result. None is as many as fit.
@@ -103,6 +121,8 @@ class BatchConfig(Section):
 
 
 class LossConfig(Section):
+    """The weight of each term, and how the action loss is formed."""
+
     act_fm: PositiveFloat = 1.0
     geo: NonNegativeFloat = 0.04
     rep: NonNegativeFloat = 0.10
@@ -114,6 +134,8 @@ class LossConfig(Section):
 
 
 class OptimizerConfig(Section):
+    """AdamW, its schedule, and Muon."""
+
     learning_rate: PositiveFloat = 1e-4
     warmup: Annotated[NonNegativeInt, BeforeValidator(_as_number)] = 0
     schedule: Literal["constant", "cosine"] = "constant"
@@ -124,11 +146,15 @@ class OptimizerConfig(Section):
 
 
 class LoraConfig(Section):
+    """Low-rank adapters on a frozen VLM."""
+
     rank: NonNegativeInt = 0  # With 0, all weights train.
     alpha: PositiveInt = 32
 
 
 class RuntimeConfig(Section):
+    """How the run uses this machine."""
+
     device: Literal["cuda", "cpu"] = "cuda"
     precision: Literal["bf16", "fp32"] = "bf16"
     compile: bool = True
@@ -138,28 +164,38 @@ class RuntimeConfig(Section):
 
 
 class CacheConfig(Section):
+    """The local cache of remote shards."""
+
     folder: str | None = None  # None is EVOSCENE_CACHE, or ~/.cache/evoscene.
     gigabytes: PositiveFloat = DEFAULT_GIGABYTES
     local_stores: bool = False  # Remote ones always go through it.
 
 
 class CheckpointConfig(Section):
+    """How often the run saves, and how many checkpoints it keeps."""
+
     every: Steps = 500
     keep: PositiveInt = 3
 
 
 class ValidationConfig(Section):
+    """How often the run validates, and on how many steps."""
+
     every: Steps = 1000
     batches: PositiveInt = 8
 
 
 class LogConfig(Section):
+    """How often the run logs, and to which tracker."""
+
     every: Steps = 10
     tracker: Literal["wandb", "trackio"] | None = None
     project: str = "evoscene"  # In that tracker.
 
 
 class Config(Section):
+    """All settings of a run."""
+
     seed: NonNegativeInt = 0
     steps: Steps | None = 20_000  # With None, `epochs` decides.
     epochs: PositiveFloat = 5.0
@@ -179,8 +215,11 @@ class Config(Section):
     log: LogConfig = LogConfig()
 
     def flat(self) -> dict[str, Any]:
-        """By dotted key, as `--set` names them."""
+        """Returns the settings by dotted key, as `--set` names them."""
         flat: dict[str, Any] = {}
         for name, value in self.model_dump().items():
-            flat |= {f"{name}.{key}": v for key, v in value.items()} if isinstance(value, dict) else {name: value}
+            if isinstance(value, dict):
+                flat |= {f"{name}.{key}": setting for key, setting in value.items()}
+            else:
+                flat[name] = value
         return flat

@@ -7,11 +7,12 @@ import numpy as np
 from jaxtyping import Int
 
 from evoscene_trainer.config.schema import Config
-from evoscene_trainer.data.corpus import Corpus, StoreData
-from evoscene_trainer.data.steps import make_lanes
+from evoscene_trainer.data.corpus import Corpus
+from evoscene_trainer.data.steps import make_sampler
+from evoscene_trainer.data.store_data import StoreData
 from evoscene_trainer.distributed import DistContext
 from evoscene_trainer.policy.bars import Bars, Widths, find_bars
-from evoscene_trainer.runs.folder import RunRecord
+from evoscene_trainer.runs.record import RunRecord
 
 FRAMES_PER_STORE = 48
 REMOTE_SHARDS = 4
@@ -19,12 +20,12 @@ USUAL = 1 / 8  # Of a store's frames. Fewer than that are dark moments, and not 
 
 
 def with_bars(record: RunRecord, corpus: Corpus, ranks: DistContext) -> RunRecord:
-    """Every rank calls this. Only the first one reads, since a remote store gives whole shards."""
+    """Adds the bars to the record. Every rank calls this, and only the main one reads: a download is a whole shard."""
     bars: dict[str, Bars] = {}
     with ranks.sync_errors():
         if ranks.is_main and corpus.resize == "stretch":  # Padding gives a frame the same bars, once or twice.
             bars = _measure(corpus, record.config, ranks.world_size)
-    bars = ranks.all_gather_object(bars)[0]
+    bars = ranks.from_main(bars)
     if bars:
         ranks.say(f"The frames of {', '.join(bars)} have black bars, which serving will keep.")
     return record.replace(policy=record.policy.replace(bars=bars))
@@ -32,33 +33,37 @@ def with_bars(record: RunRecord, corpus: Corpus, ranks: DistContext) -> RunRecor
 
 def _measure(corpus: Corpus, config: Config, rank_count: int) -> dict[str, Bars]:
     """For each view that usually has bars in some store."""
-    indices = make_lanes(corpus, config, corpus.starts(held_out=False), config.seed).next_step()
+    indices = make_sampler(corpus, config, held_out=False).next_step()
     own_lanes = slice(max(1, config.batch.lanes // rank_count))
     narrowest: dict[str, list[Int[np.ndarray, " axis"]]] = defaultdict(list)  # By view, one for each store.
     widest: dict[str, list[Int[np.ndarray, " axis"]]] = defaultdict(list)
     for number, source in enumerate(corpus.sources):
         first_rows = indices.row[:, own_lanes][indices.source[:, own_lanes] == number]
-        for view, found in _sample(source, first_rows).items():
-            narrowest[view].append(np.min(found, axis=0))
-            widest[view].append(np.quantile(found, 1 - USUAL, axis=0, method="lower"))
-    return {
-        view: Bars(narrowest=np.min(narrowest[view], axis=0).tolist(), widest=np.max(widest[view], axis=0).tolist())
-        for view in corpus.views
-        if np.any(widest[view])
-    }
+        for view, widths in _sample(source, first_rows).items():
+            narrowest[view].append(np.min(widths, axis=0))
+            widest[view].append(np.quantile(widths, 1 - USUAL, axis=0, method="lower"))
+    bars = {}
+    for view in corpus.views:
+        if np.any(widest[view]):
+            bars[view] = Bars(
+                narrowest=np.min(narrowest[view], axis=0).tolist(), widest=np.max(widest[view], axis=0).tolist()
+            )
+    return bars
 
 
 def _sample(source: StoreData, first_rows: Int[np.ndarray, " row"]) -> Mapping[str, list[Widths]]:
     """The bars of training frames that are spread evenly over the store, by view."""
-    store, rows = source.store, np.flatnonzero(source.training)
+    store = source.store
+    rows = np.flatnonzero(source.training)
     if store.cache:
         # The first step is about to fetch these shards, so measuring costs no further download.
         shards = store.index.shard_of(first_rows if len(first_rows) else rows[:1]).tolist()
         rows = rows[np.isin(store.index.shard_of(rows), list(dict.fromkeys(shards))[:REMOTE_SHARDS])]
     places = np.linspace(0, len(rows) - 1, min(len(rows), FRAMES_PER_STORE), dtype=int)
-    found: dict[str, list[Widths]] = defaultdict(list)
+    widths: dict[str, list[Widths]] = defaultdict(list)
     for row in rows[places].tolist():
         for view, frame in zip(store.views, store.images([row])[0], strict=True):
-            if (bars := find_bars(frame)) is not None:
-                found[view].append(bars)
-    return found
+            bars = find_bars(frame)
+            if bars is not None:
+                widths[view].append(bars)
+    return widths

@@ -13,7 +13,7 @@ from evoscene_schemas.format.mixing import Description, meaning_conflict, rate_c
 from evoscene_schemas.reader.store import Store
 from evoscene_trainer.data.split import Episodes
 from evoscene_trainer.policy.spec import PolicySpec
-from evoscene_trainer.runs.folder import TrainedOn, name_hash
+from evoscene_trainer.runs.record import TrainedOn, name_hash
 
 
 class Moment(NamedTuple):

@@ -1,4 +1,4 @@
-"""Checkpoints: each rank writes its rows of every tensor to one safetensors file, and a sealed JSON vouches for all.
+"""Saves and opens checkpoints. Each rank writes its rows of every tensor to one file, and a manifest vouches for all.
 
 FSDP cuts tensors by rows and ranks own runs of lanes, so any number of ranks can read any checkpoint by taking the
 rows that it needs. torch.distributed.checkpoint is not used because its metadata is a pickle and it has no checksums.
@@ -19,16 +19,18 @@ from torch import Tensor
 
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.format.record import Name, Record
-from evoscene_trainer.data.sampler import Position
 from evoscene_trainer.distributed import DistContext
 from evoscene_trainer.runs.files import PARTIAL, file_checksum, flush, read_checked_json, write_checked_json
-from evoscene_trainer.runs.folder import RunFolder, RunRecord
+from evoscene_trainer.runs.folder import RunFolder
+from evoscene_trainer.runs.record import Position, RunRecord
 from evoscene_trainer.runs.tensors import Tensors
 
 MANIFEST = "checkpoint.json"
 
 
 class CheckpointManifest(Record):
+    """The contents of `checkpoint.json`."""
+
     step: int
     position: Position
     files: dict[Name, str]  # Each rank's checksum, in order.
@@ -36,50 +38,57 @@ class CheckpointManifest(Record):
 
 
 class TensorShard(NamedTuple):
-    """The part of a tensor that this rank holds."""
+    """The rows of a tensor that this rank holds."""
 
     values: Tensor
-    first: int
+    first_row: int
     saved: slice = slice(None)  # Of `values`. The ranks share the writing of a tensor that they all hold whole.
 
 
 def open_checkpoint(
     folder: RunFolder, record: RunRecord, ranks: DistContext, step: int | None = None
 ) -> CheckpointManifest:
-    """By default the newest, after checking every byte. The ranks share the work."""
+    """Checks every byte of a checkpoint, by default the newest, and returns its manifest. The ranks share the work."""
     steps = folder.saved_steps()
     if not steps:
         raise EvoSceneError(f"{folder.checkpoints} holds no checkpoint. Restore it, or start anew with another --out.")
-    path, earlier = folder.checkpoint(step or steps[-1]), steps[-2:-1]
-    way_out = f"move {path} away to go on from step {earlier[0]}" if earlier else "start anew with another --out"
-    remedy = f"Restore it from a copy, or {'take another step' if step else way_out}."
+    wanted_step = step or steps[-1]
+    path = folder.checkpoint(wanted_step)
+    if step:
+        remedy = "Restore it from a copy, or take another step."
+    elif len(steps) > 1:
+        remedy = f"Restore it from a copy, or move {path} away to go on from step {steps[-2]}."
+    else:
+        remedy = "Restore it from a copy, or start anew with another --out."
     with ranks.sync_errors():
         manifest = read_checked_json(path / MANIFEST, CheckpointManifest, remedy)
-        if manifest.step != (step or steps[-1]):
+        if manifest.step != wanted_step:
             raise EvoSceneError(f"{path} holds step {manifest.step}. {remedy}")
         if manifest.run != record.identity:
             raise EvoSceneError(f"{path} belongs to another run than {folder.path}. Move it back to its own.")
         for name in list(manifest.files)[ranks.rank :: ranks.world_size]:
-            file = _file(path, name)
+            file = _rank_file(path, name)
             if not file.exists() or file_checksum(file) != manifest.files[name]:
                 raise EvoSceneError(f"{file} is missing or damaged. {remedy}")
     return manifest
 
 
 def saved_tensors(folder: RunFolder, manifest: CheckpointManifest) -> Tensors:
-    return Tensors(_file(folder.checkpoint(manifest.step), name) for name in manifest.files)
+    """Opens a checkpoint's tensors, with the ranks' parts joined."""
+    path = folder.checkpoint(manifest.step)
+    return Tensors(_rank_file(path, name) for name in manifest.files)
 
 
-def read_rows(folder: RunFolder, manifest: CheckpointManifest, state: Mapping[str, TensorShard]) -> None:
-    """Fills `state`, which may be any part of what was saved."""
+def read_rows(folder: RunFolder, manifest: CheckpointManifest, shards: Mapping[str, TensorShard]) -> None:
+    """Fills `shards`, which may be any part of what was saved."""
     saved = saved_tensors(folder, manifest)
-    for key, (values, first, _) in state.items():
-        saved.read(key, values, first)
+    for key, shard in shards.items():
+        saved.read(key, shard.values, shard.first_row)
 
 
 @contextmanager
 def held(checkpoint: Path) -> Iterator[None]:
-    """Keeps a run that is still training from pruning it. Raises FileNotFoundError if that has just happened."""
+    """Keeps a run that is still training from pruning a checkpoint. Raises FileNotFoundError if it is too late."""
     with (checkpoint / MANIFEST).open("rb") as file:
         with suppress(OSError):  # A copy may lie on a file system with no locks.
             fcntl.flock(file, fcntl.LOCK_SH)
@@ -87,88 +96,101 @@ def held(checkpoint: Path) -> Iterator[None]:
         yield
 
 
-def _prune(checkpoint: Path) -> None:
-    """Leaves one that is held to the next save."""
-    with (checkpoint / MANIFEST).open("ab") as file:  # On NFS, only a writer can have a lock to itself.
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return
-        except OSError:  # No locks here, and so no holder.
-            pass
-        checkpoint.rename(checkpoint.with_suffix(PARTIAL))  # So that no half-deleted folder looks like a checkpoint.
+def sweep(folder: RunFolder) -> None:
+    """Deletes the checkpoints that are half written or half deleted."""
+    for path in folder.checkpoints.glob(f"*{PARTIAL}"):
+        shutil.rmtree(path)
 
 
 class Saver:
-    """Copies the state to the host, then writes it while training goes on. One save is in flight at a time."""
+    """Copies the state to the host, and writes it while training goes on. One save is in flight at a time."""
 
     def __init__(
-        self, folder: RunFolder, record: RunRecord, ranks: DistContext, best: Callable[[], int | None]
+        self, folder: RunFolder, record: RunRecord, ranks: DistContext, best_step: Callable[[], int | None]
     ) -> None:
-        """`best` names a step that is never pruned."""
-        self._folder, self._record, self._ranks, self._best = folder, record, ranks, best
+        """`best_step` names the checkpoint that is never pruned."""
+        self._folder = folder
+        self._record = record
+        self._ranks = ranks
+        self._best_step = best_step
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
-    def save(self, step: int, position: Position, state: Mapping[str, TensorShard]) -> None:
+    def save(self, step: int, position: Position, shards: Mapping[str, TensorShard]) -> None:
+        """Waits for the save before, and starts this one."""
         self.wait()
-        copies = {
-            key: rows.values[rows.saved].to("cpu", copy=True, memory_format=torch.contiguous_format)
-            for key, rows in state.items()
-        }
-        self._writing = self._thread.submit(self._write, step, position, copies, self._best())
+        copies = {}
+        for key, shard in shards.items():
+            copies[key] = shard.values[shard.saved].to("cpu", copy=True, memory_format=torch.contiguous_format)
+        self._writing = self._thread.submit(self._write, step, position, copies, self._best_step())
 
     def wait(self) -> None:
-        writing, self._writing = self._writing, None
+        """Waits for the save in flight, and raises if it has failed."""
+        writing = self._writing
+        self._writing = None
         if writing:
             writing.result()
 
     @property
     def has_failed(self) -> bool:
-        """So that `wait` can raise now, and not a whole interval later."""
-        return bool(self._writing and self._writing.done() and self._writing.exception())
+        """Tells without waiting, so that a failure can stop the run now and not a whole interval later."""
+        return self._writing is not None and self._writing.done() and self._writing.exception() is not None
 
-    def _write(self, step: int, position: Position, tensors: dict[str, Tensor], best: int | None) -> None:
-        ranks, final = self._ranks, self._folder.checkpoint(step)
-        partial, name = final.with_suffix(PARTIAL), f"rank-{ranks.rank:04d}"
+    def _write(self, step: int, position: Position, tensors: dict[str, Tensor], best_step: int | None) -> None:
+        ranks = self._ranks
+        partial = self._folder.checkpoint(step).with_suffix(PARTIAL)
+        name = f"rank-{ranks.rank:04d}"
         with ranks.sync_errors():
-            try:
-                partial.mkdir(parents=True, exist_ok=True)
-                save_file(tensors, _file(partial, name))
-                _file(partial, name).chmod(partial.stat().st_mode & 0o666)  # safetensors lets only its owner read it.
-                flush(_file(partial, name))
-            except (SafetensorError, OSError) as error:
-                raise EvoSceneError(
-                    f"Step {step} could not be saved in {partial} ({error}). Earlier checkpoints are intact: free some "
-                    "disk space and run the same command."
-                ) from None
+            _write_tensors(tensors, _rank_file(partial, name), step)
             tensors.clear()
-            checksum = file_checksum(_file(partial, name))
-        files = dict(ranks.all_gather_object((name, checksum)))
+            checksum = file_checksum(_rank_file(partial, name))
+        checksums = dict(ranks.all_gather_object((name, checksum)))
+        manifest = CheckpointManifest(step=step, position=position, files=checksums, run=self._record.identity)
         with ranks.sync_errors():
             if ranks.is_main:
-                manifest = CheckpointManifest(step=step, position=position, files=files, run=self._record.identity)
-                self._commit(manifest, partial, final, best)
+                self._commit(manifest, partial)
+                self._prune(best_step)
 
-    def _commit(self, manifest: CheckpointManifest, partial: Path, final: Path, best: int | None) -> None:
+    def _commit(self, manifest: CheckpointManifest, partial: Path) -> None:
         folder = self._folder
-        if not all(_file(partial, name).exists() for name in manifest.files):
+        if not all(_rank_file(partial, name).exists() for name in manifest.files):
             raise EvoSceneError(f"{folder.path} is not one folder on all nodes. Put --out on a shared file system.")
         write_checked_json(partial / MANIFEST, manifest)
         flush(partial)
-        partial.rename(final)
+        partial.rename(folder.checkpoint(manifest.step))
         flush(folder.checkpoints)
         folder.write(self._record.replace(saved=True))
-        for old in folder.saved_steps()[: -self._record.config.checkpoint.keep]:
-            if old != best:
-                _prune(folder.checkpoint(old))
-        sweep(folder)
+
+    def _prune(self, best_step: int | None) -> None:
+        for step in self._folder.saved_steps()[: -self._record.config.checkpoint.keep]:
+            if step != best_step:
+                _discard_unless_held(self._folder.checkpoint(step))
+        sweep(self._folder)
 
 
-def sweep(folder: RunFolder) -> None:
-    for path in folder.checkpoints.glob(f"*{PARTIAL}"):
-        shutil.rmtree(path)
+def _write_tensors(tensors: dict[str, Tensor], file: Path, step: int) -> None:
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        save_file(tensors, file)
+        file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors lets only its owner read it.
+        flush(file)
+    except (SafetensorError, OSError) as error:
+        raise EvoSceneError(
+            f"Step {step} could not be saved in {file.parent} ({error}). Earlier checkpoints are intact: free some "
+            "disk space and run the same command."
+        ) from None
 
 
-def _file(checkpoint: Path, name: str) -> Path:
+def _discard_unless_held(checkpoint: Path) -> None:
+    with (checkpoint / MANIFEST).open("ab") as file:  # On NFS, only a writer can have a lock to itself.
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:  # The next save tries again.
+            return
+        except OSError:  # There are no locks here, and so no holder.
+            pass
+        checkpoint.rename(checkpoint.with_suffix(PARTIAL))  # So that no half-deleted folder looks like a checkpoint.
+
+
+def _rank_file(checkpoint: Path, name: str) -> Path:
     return checkpoint / f"{name}.safetensors"

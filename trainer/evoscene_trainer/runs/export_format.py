@@ -9,16 +9,22 @@ from evoscene_trainer.config.schema import HeadsConfig, Normalisation
 from evoscene_trainer.policy.normalisation import Vector
 from evoscene_trainer.policy.spec import PolicySpec
 from evoscene_trainer.runs.files import file_checksum, read_checked_json
-from evoscene_trainer.runs.folder import RunRecord, TrainedOn
+from evoscene_trainer.runs.record import RunRecord, TrainedOn
 
-CONFIG, CARD = "config.json", "README.md"
-WEIGHTS, STATISTICS, TOKENIZER = CHECKED = ("model.safetensors", "statistics.json", "tokenizer.json")
+CONFIG = "config.json"
+CARD = "README.md"
+WEIGHTS = "model.safetensors"
+STATISTICS = "statistics.json"
+TOKENIZER = "tokenizer.json"
+CHECKED = (WEIGHTS, STATISTICS, TOKENIZER)
 FILES = (*CHECKED, CONFIG, CARD)
 HEADS = "training-heads.safetensors"  # Read only by a run that starts from the policy.
 REMEDY = "Export or download the policy again."
 
 
 class Statistics(Record):
+    """The contents of `statistics.json`."""
+
     state: Vector
     action: Vector
 
@@ -34,8 +40,12 @@ class Training(Record):
 
     @classmethod
     def of(cls, run: RunRecord) -> "Training":
-        config, texts = run.config, {pin.instruction for pin in run.stores}
-        instruction = config.data.instruction or (texts.pop() if len(texts) == 1 else None)
+        """Takes these facts from a run's record."""
+        config = run.config
+        instruction = config.data.instruction
+        text_columns = {pin.instruction for pin in run.stores}
+        if not instruction and len(text_columns) == 1:
+            instruction = text_columns.pop()
         return cls(
             precision=config.runtime.precision,
             instruction=instruction,
@@ -46,7 +56,7 @@ class Training(Record):
 
 
 class Exported(Record):
-    """`config.json`, which is sealed with a format version and a checksum."""
+    """The contents of `config.json`."""
 
     step: int
     policy: dict[str, Any]  # A PolicySpec, less its Statistics.
@@ -56,7 +66,7 @@ class Exported(Record):
 
 
 def read_export(folder: Path) -> tuple[Exported, PolicySpec]:
-    """After checking every byte."""
+    """Checks every byte that serving needs, and returns the policy's description."""
     if not (folder / CONFIG).is_file():
         raise EvoSceneError(f"{folder} is neither a policy nor a run. Give the OUT of `evoscene-policy export`.")
     exported = read_checked_json(folder / CONFIG, Exported, REMEDY)
@@ -70,9 +80,11 @@ def read_export(folder: Path) -> tuple[Exported, PolicySpec]:
 
 
 def check_file(path: Path, exported: Exported) -> None:
+    """Refuses a file that does not have the checksum that `config.json` gives it."""
     if not path.is_file() or file_checksum(path) != exported.checksums.get(path.name):
         raise EvoSceneError(f"{path} is missing or damaged. {REMEDY}")
 
 
 def misfit(folder: Path, error: Exception) -> EvoSceneError:
+    """Makes the error for files that are each sound, and contradict each other."""
     return EvoSceneError(f"The files of {folder} do not fit together ({error}). {REMEDY}")

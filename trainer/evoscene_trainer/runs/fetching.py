@@ -10,7 +10,9 @@ from evoscene_schemas.storage.retry import retrying
 
 
 def fetch(where: str, files: Sequence[str], remedy: str) -> Path:
-    if (path := Path(where).expanduser()).exists():
+    """Returns the local path, after downloading these `files` if `where` is on the Hub."""
+    path = Path(where).expanduser()
+    if path.exists():
         return path
     repo, _, revision = where.partition("@")
     if not is_hub_id(repo):

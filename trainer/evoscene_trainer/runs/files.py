@@ -1,5 +1,6 @@
 """Files that appear whole or not at all, and JSON that carries a format version and a checksum of its own."""
 
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -15,7 +16,7 @@ PARTIAL = ".partial"
 
 
 def flush(path: Path) -> None:
-    """Of a file or a folder. Without it, a power cut could leave a final name on blocks that were never written."""
+    """Forces a file or a folder to disk, or a power cut could leave a final name on blocks that were never written."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -24,6 +25,7 @@ def flush(path: Path) -> None:
 
 
 def write_whole(path: Path, text: str) -> None:
+    """Writes a text file so that a reader sees either the old one or all of the new one."""
     partial = path.with_name(path.name + PARTIAL)
     partial.write_text(text, encoding="utf-8")
     flush(partial)
@@ -31,24 +33,25 @@ def write_whole(path: Path, text: str) -> None:
 
 
 def file_checksum(path: Path) -> str:
-    digest = xxhash.xxh3_128()
+    """Returns a file's XXH3."""
     with path.open("rb") as file:
-        while block := file.read(1 << 24):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def write_checked_json(path: Path, record: Record) -> None:
+    """Writes a record with the format's version and a checksum."""
     body = {"format_version": FORMAT_VERSION, **record.model_dump(mode="json")}
     write_whole(path, json.dumps({**body, "checksum": _checksum(body)}, indent=1, ensure_ascii=False))
 
 
 def read_checked_json[R: Record](path: Path, kind: type[R], remedy: str) -> R:
+    """Reads what `write_checked_json` wrote, and refuses a damaged file or a newer format."""
     try:
         body = json.loads(path.read_bytes())
         if body.pop("checksum") != _checksum(body):
             raise ValueError("its checksum does not match")
-        if (version := body.pop("format_version")) > FORMAT_VERSION:
+        version = body.pop("format_version")
+        if version > FORMAT_VERSION:
             raise EvoSceneError(
                 f"{path} has format version {version}, and this EvoScene reads up to {FORMAT_VERSION}. "
                 "Upgrade EvoScene."

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_trainer.distributed import DistContext
 from evoscene_trainer.runs.checkpoint import MANIFEST, CheckpointManifest, held, open_checkpoint
-from evoscene_trainer.runs.folder import CHECKPOINT_PREFIX, RECORD, RunFolder, RunRecord
+from evoscene_trainer.runs.folder import CHECKPOINT_PREFIX, RECORD, RunFolder
+from evoscene_trainer.runs.record import RunRecord
 
 Line = dict[str, Any]
 # The one term that every method has. The others' targets move as the model learns.
@@ -17,12 +18,15 @@ CRITERION = "val/loss/act_fm"
 
 
 class Chosen(NamedTuple):
+    """A checkpoint that has been checked, and its run."""
+
     folder: RunFolder
     record: RunRecord
     manifest: CheckpointManifest
 
 
 def read_lines(folder: RunFolder) -> list[Line]:
+    """Reads the whole lines of metrics.jsonl."""
     texts = folder.metrics.read_bytes().splitlines() if folder.metrics.is_file() else []
     lines = []
     for text in texts:
@@ -32,8 +36,8 @@ def read_lines(folder: RunFolder) -> list[Line]:
 
 
 def best_line(lines: Iterable[Line], steps: Collection[int]) -> Line | None:
-    """Of the validations at these steps. Of two equals, the later."""
-    judged = (line for line in lines if line["step"] in steps and line.get(CRITERION) is not None)
+    """Returns the line with the best validation among these steps. Of two equals, it takes the later."""
+    judged = [line for line in lines if line["step"] in steps and line.get(CRITERION) is not None]
     return min(judged, key=lambda line: (line[CRITERION], -line["step"]), default=None)
 
 
@@ -43,21 +47,27 @@ def is_run_or_checkpoint(path: Path) -> bool:
 
 @contextmanager
 def chosen_checkpoint(path: Path, step: str | None, ranks: DistContext) -> Iterator[Chosen]:
-    """`path` is a run or one of its checkpoints, and `step` a number or "best". It is checked, and not pruned."""
+    """Checks a checkpoint, and keeps it from being pruned while the block runs.
+
+    `path` is a run or one of its checkpoints. `step` is a number, "best", or None for the newest.
+    """
     path = path.expanduser()
     if (path / MANIFEST).exists():
         if step:
             raise EvoSceneError(f"{path} is one checkpoint already. Leave out --step, or give its run.")
-        path, step = path.resolve().parent.parent, path.resolve().name.removeprefix(CHECKPOINT_PREFIX)
+        step = path.resolve().name.removeprefix(CHECKPOINT_PREFIX)
+        path = path.resolve().parent.parent
     folder = RunFolder(path)
-    if not (path / RECORD).exists() or not (record := folder.read()):
+    record = folder.read() if (path / RECORD).exists() else None
+    if record is None:
         raise EvoSceneError(
             f"{path} is not a run: it has no {RECORD}. Give the --out of `evoscene-train`, or a checkpoint inside it."
         )
     with ExitStack() as stack:
         with ranks.sync_errors():
             number = _hold(folder, step, stack) if ranks.is_main else None
-        yield Chosen(folder, record, open_checkpoint(folder, record, ranks, ranks.all_gather_object(number)[0]))
+        manifest = open_checkpoint(folder, record, ranks, ranks.from_main(number))
+        yield Chosen(folder, record, manifest)
 
 
 def _hold(folder: RunFolder, step: str | None, stack: ExitStack) -> int:
@@ -70,11 +80,13 @@ def _hold(folder: RunFolder, step: str | None, stack: ExitStack) -> int:
 
 
 def _number(folder: RunFolder, step: str | None) -> int:
-    if not (steps := folder.saved_steps()):
+    steps = folder.saved_steps()
+    if not steps:
         raise EvoSceneError(f"{folder.path} has no checkpoint yet. Let `evoscene-train` reach its first.")
     remedy = f"It has steps {', '.join(map(str, steps))}: give one of those."
     if step == "best":
-        if best := best_line(read_lines(folder), steps):
+        best = best_line(read_lines(folder), steps)
+        if best:
             return best["step"]
         raise EvoSceneError(f"No checkpoint of {folder.path} has a validation in {folder.metrics.name}. {remedy}")
     if step is not None and not (step.isdecimal() and int(step) in steps):

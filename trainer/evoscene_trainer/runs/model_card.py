@@ -1,9 +1,9 @@
-"""The model card."""
+"""Writes the README.md of an exported policy."""
 
 import json
 from pathlib import Path
 
-from evoscene_trainer.runs.folder import RunRecord
+from evoscene_trainer.runs.record import RunRecord
 
 OFFICIAL_OWNERS = ("robbyant/", "Qwen/")  # Any other `init.weights` could be a local path.
 NON_COMMERCIAL = "license: cc-by-nc-4.0"
@@ -39,19 +39,26 @@ The licences of the starting weights, the data and the teachers may each limit i
 
 
 def model_card(run: RunRecord, step: int, size: int) -> str:
-    """Names come from datasets, so they appear only as JSON strings in a code block, where they stay text."""
-    spec, start = run.policy, run.config.init.weights
+    """Returns the card's text.
+
+    Names come from datasets, so they appear only as JSON strings in a code block, where they stay text.
+    """
+    spec = run.policy
     teachers = {teacher.name: teacher.licence for teacher in run.teachers.values()}
-    non_commercial, planned = run.is_non_commercial, run.length
+    non_commercial = run.is_non_commercial
+    planned = run.length
+    start = run.config.init.weights
+    if start and not start.startswith(OFFICIAL_OWNERS):
+        start = "other weights"
     facts = {
         "robot": spec.robot,
-        "frames/s": spec.fps and round(spec.fps, 2),
+        "frames/s": round(spec.fps, 2) if spec.fps else None,
         "views": spec.views,
         "image": f"{spec.image_size} px, {spec.resize}",
         "state": [dimension.name for dimension in spec.state.dimensions],
         "action": [dimension.name for dimension in spec.action.dimensions],
         "carries a prior": spec.architecture.recurrent,
-        "started from": start if start and start.startswith(OFFICIAL_OWNERS) else start and "other weights",
+        "started from": start,
         "teachers": teachers,
     }
     lines = (f"  {json.dumps(key)}: {json.dumps(value, ensure_ascii=False)}" for key, value in facts.items())
@@ -67,4 +74,5 @@ def model_card(run: RunRecord, step: int, size: int) -> str:
 
 
 def says_non_commercial(card: Path) -> bool:
+    """Tells whether a card marks its policy as non-commercial."""
     return card.is_file() and NON_COMMERCIAL.encode() in card.read_bytes()

@@ -4,6 +4,7 @@ Neither choice changes what is learned. The model is held to PyTorch's own alloc
 """
 
 import math
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch import nn
 from evoscene_trainer.config.schema import Config, Recompute
 from evoscene_trainer.distributed import DistContext
 from evoscene_trainer.policy.architecture import MERGE
-from evoscene_trainer.runs.folder import RunRecord
+from evoscene_trainer.runs.record import RunRecord
 from evoscene_trainer.training.model import build_on_meta
 
 CPU_LANES = 2
@@ -22,31 +23,40 @@ NCCL_SHARE = 0.04  # Assumed, of a card. Its buffers come after the free memory 
 
 
 def fit_to_device(record: RunRecord, prompt_length: int, ranks: DistContext) -> Config:
-    """The run's config, with `batch.micro_lanes` and `runtime.recompute` filled in where they are None."""
+    """Returns the run's config, with `batch.micro_lanes` and `runtime.recompute` filled in where they are None."""
     config = record.config
-    lanes, recompute = config.batch.micro_lanes, config.runtime.recompute
+    lanes = config.batch.micro_lanes
+    recompute = config.runtime.recompute
     if ranks.device.type == "cpu":  # Its time goes on arithmetic, so a wider pass would gain little.
         lanes = lanes or CPU_LANES
         recompute = bool(config.lora.rank) if recompute is None else recompute
     elif lanes is None or recompute is None:
         room = min(ranks.all_gather_object(_free_bytes(ranks)))  # All ranks must run the same passes.
         lanes, recompute = choose(StepMemory(record, prompt_length, ranks.world_size), room)
-    batch, runtime = config.batch.replace(micro_lanes=lanes), config.runtime.replace(recompute=recompute)
+    batch = config.batch.replace(micro_lanes=lanes)
+    runtime = config.runtime.replace(recompute=recompute)
     return config.replace(batch=batch, runtime=runtime)
 
 
 def choose(memory: "StepMemory", room: float) -> tuple[int, Recompute]:
-    """The fewest passes that fit, and then the least recomputation. If nothing fits, the smallest.
+    """Chooses the fewest passes that fit, and then the least recomputation. If nothing fits, it takes the smallest.
 
     A pass launches as many kernels, and reduces as many gradients, however narrow it is. Recomputing every block comes
     last for the same reason: it nearly doubles the launches.
     """
-    batch, wanted = memory.config.batch, memory.config.runtime.recompute
-    most = math.ceil(batch.lanes / memory.gpus)
-    widths = [batch.micro_lanes] if batch.micro_lanes else [math.ceil(most / passes) for passes in range(1, most + 1)]
+    batch = memory.config.batch
+    lanes_per_gpu = math.ceil(batch.lanes / memory.gpus)
+    if batch.micro_lanes:
+        widths = [min(batch.micro_lanes, lanes_per_gpu)]
+    else:
+        widths = [math.ceil(lanes_per_gpu / passes) for passes in range(1, lanes_per_gpu + 1)]
+    wanted = memory.config.runtime.recompute
     tiers: list[list[Recompute]] = [[False, "vision", "batched"], [True]] if wanted is None else [[wanted]]
-    plans = [(min(width, most), recompute) for tier in tiers for width in widths for recompute in tier]
-    return next((plan for plan in plans if memory.needed(*plan) <= room), plans[-1])
+    for tier in tiers:
+        for width, recompute in product(widths, tier):
+            if memory.needed(width, recompute) <= room:
+                return width, recompute
+    return widths[-1], tiers[-1][-1]
 
 
 class _Stack(NamedTuple):
@@ -61,33 +71,44 @@ class _Stack(NamedTuple):
 
 
 class StepMemory:
+    """Estimates the memory that a step needs on one GPU."""
+
     def __init__(self, record: RunRecord, prompt_length: int, gpus: int) -> None:
-        self.config, self.gpus, self._model = record.config, gpus, build_on_meta(record)
+        self.config = record.config
+        self.gpus = gpus
+        self._model = build_on_meta(record)
         self._value_bytes = 2 if record.config.runtime.precision == "bf16" else 4
-        policy, arch = self._model.policy, record.policy.architecture
-        sizes, unroll = arch.backbone, record.config.batch.unroll if arch.recurrent else 1
-        patches, prefix = arch.views * arch.tokens_per_view * MERGE**2, arch.prefix_tokens(prompt_length)
+        policy = self._model.policy
+        arch = record.policy.architecture
+        backbone = arch.backbone
+        unroll = record.config.batch.unroll if arch.recurrent else 1
+        patches = arch.views * arch.tokens_per_view * MERGE**2
+        prefix = arch.prefix_tokens(prompt_length)
+        batched: tuple[Recompute, ...] = ("batched", True)
         self._stacks = [
-            _Stack(policy.vision.blocks, patches, sizes.vision_width, sizes.vision_mlp, 1, ("vision", "batched", True)),
-            _Stack(policy.layers, prefix, sizes.width, sizes.mlp, 1, ("batched", True)),
-            # These two carry fp32 between their layers, and the expert's heads are the VLM's: both count as wider.
-            _Stack(policy.expert.layers, arch.suffix_tokens, sizes.width, sizes.expert_mlp, 1, ("batched", True)),
+            _Stack(policy.vision.blocks, patches, backbone.vision_width, backbone.vision_mlp, 1, ("vision", *batched)),
+            _Stack(policy.layers, prefix, backbone.width, backbone.mlp, 1, batched),
+            # The expert and the predictor carry fp32 between their layers, and the expert's heads are the VLM's. So
+            # both count as wider than they are.
+            _Stack(policy.expert.layers, arch.suffix_tokens, backbone.width, backbone.expert_mlp, 1, batched),
         ]
         if arch.slots:
             predicted = arch.suffix_tokens + arch.slots
+            doubled = 2 * backbone.width
             self._stacks += [
-                _Stack(policy.layers, arch.slots, sizes.width, sizes.mlp, unroll, (True,)),
-                _Stack(self._model.predictor.layers, predicted, 2 * sizes.width, 2 * sizes.width, unroll, (True,)),
+                _Stack(policy.layers, arch.slots, backbone.width, backbone.mlp, unroll, (True,)),
+                _Stack(self._model.predictor.layers, predicted, doubled, doubled, unroll, (True,)),
             ]
-        self._cached_values = 2 * sizes.layers * sizes.kv_heads * sizes.head_size * (prefix + arch.slots)
+        self._cached_values = 2 * backbone.layers * backbone.kv_heads * backbone.head_size * (prefix + arch.slots)
 
     def needed(self, lanes: int, recompute: Recompute) -> float:
-        """Bytes on one GPU, at the peak of a step."""
+        """Returns the bytes at the peak of a step."""
         return self._weights(recompute) + SLACK * self._activations(lanes, recompute) + HEADS_BYTES
 
     def _weights(self, recompute: Recompute) -> float:
         """With their gradients, the optimiser's state and every copy."""
-        size, trained = self._value_bytes, _trained(self._model)
+        size = self._value_bytes
+        trained = _trained(self._model)
         frozen = sum(weight.numel() for weight in self._model.parameters()) - trained
         total = 16 * trained / self.gpus + size * frozen  # An fp32 master, its gradient and two moments.
         vlm = _trained(self._model.policy.layers)
@@ -104,10 +125,12 @@ class StepMemory:
     def _activations(self, lanes: int, recompute: Recompute) -> float:
         """What the backward pass is left by the forward one, and what it needs for the largest block."""
         per_mlp, per_width = (2, 7) if self.config.runtime.compile else (4, 16)
-        saved, working = 3 * self._cached_values, 0
+        saved = 3 * self._cached_values
+        working = 0
         for stack in self._stacks:
             block = stack.tokens * (per_mlp * stack.mlp + per_width * stack.width)
-            saved += len(stack.blocks) * (stack.tokens * stack.width if recompute in stack.recomputed_by else block)
+            block_input = stack.tokens * stack.width
+            saved += len(stack.blocks) * (block_input if recompute in stack.recomputed_by else block)
             working = max(working, 2 * block)
         return lanes * self.config.batch.unroll * self._value_bytes * (saved + working)
 

@@ -16,14 +16,15 @@ from torch import Tensor
 from evoscene_trainer.config.schema import OptimizerConfig
 
 NARROWEST = 32  # Thinner matrices read or write the robot's few dimensions.
-NEWTON_SCHULZ, ITERATIONS = (3.4445, -4.775, 2.0315), 5
+NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # The coefficients of the first, third and fifth powers.
+ITERATIONS = 5
 ADAM_RMS = 0.2  # The usual size of AdamW's update, so that one learning rate serves both.
 
 Matrices = Float[Tensor, "matrix rows columns"]
 
 
 def same_shaped_matrices(tensors: Mapping[str, Tensor]) -> list[list[str]]:
-    """The names of the linear layers' weights, by shape."""
+    """Groups the names of the linear layers' weights by their shape."""
     groups = defaultdict(list)
     for name, tensor in tensors.items():
         is_linear = name.endswith(".weight") and tensor.ndim == 2 and ".embed_tokens." not in name
@@ -40,21 +41,31 @@ def step(
     settings: OptimizerConfig,
     finite: Bool[Tensor, ""],
 ) -> None:
-    """With Nesterov momentum, in place. Unless `finite`, nothing changes."""
-    momentum, before, old_means = settings.betas[0], torch.stack(list(weights)), torch.stack(list(means))
+    """Updates the weights and their Nesterov momentum in place. Unless `finite`, nothing changes."""
+    momentum = settings.betas[0]
+    old_weights = torch.stack(list(weights))
+    old_means = torch.stack(list(means))
     new_means = gradients.lerp(old_means, momentum)
-    update = orthogonalised(gradients.lerp(new_means, momentum)) * ADAM_RMS * math.sqrt(max(before.shape[1:]))
-    after = before - rate * (update + settings.weight_decay * before)
-    for tensors, old, new in ((weights, before, after), (means, old_means, new_means)):
-        for tensor, values in zip(tensors, torch.where(finite, new, old), strict=True):
-            tensor.copy_(values)
+    direction = orthogonalised(gradients.lerp(new_means, momentum))
+    update = direction * ADAM_RMS * math.sqrt(max(old_weights.shape[1:]))
+    new_weights = old_weights - rate * (update + settings.weight_decay * old_weights)
+    _unstack(torch.where(finite, new_weights, old_weights), weights)
+    _unstack(torch.where(finite, new_means, old_means), means)
+
+
+def _unstack(stacked: Matrices, tensors: Sequence[Tensor]) -> None:
+    for tensor, values in zip(tensors, stacked, strict=True):
+        tensor.copy_(values)
 
 
 def orthogonalised(matrices: Matrices) -> Matrices:
+    """Brings each matrix's singular values near one, by Newton-Schulz iteration."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalised(matrices.mT).mT
-    (first, third, fifth), x = NEWTON_SCHULZ, matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
+    first, third, fifth = NEWTON_SCHULZ
+    x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
     for _ in range(ITERATIONS):
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=third, alpha=fifth), x, beta=first)
+        higher_powers = torch.baddbmm(gram, gram, gram, beta=third, alpha=fifth)
+        x = torch.baddbmm(x, higher_powers, x, beta=first)
     return x

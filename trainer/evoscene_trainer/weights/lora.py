@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from types import MethodType
 from typing import Any
 
@@ -34,7 +35,7 @@ def add_adapters(model: Objective, config: Config) -> None:
 
 
 def adapter_names(weight: str) -> tuple[str, str]:
-    """Of the two matrices whose product is added to a weight. A bias has none, so its names match nothing."""
+    """Names the two matrices whose product is added to a weight. A bias has none, so its names match nothing."""
     layer = weight.removesuffix(".weight")
     return f"{layer}.lora_A.{ADAPTER}.weight", f"{layer}.lora_B.{ADAPTER}.weight"
 
@@ -50,7 +51,7 @@ def merge_adapters(network: nn.Module) -> None:
 
 
 def speed_up_adapters(model: Objective) -> None:
-    """For training. An adapter is so thin that it costs only its kernels' launches, so this makes those few.
+    """Makes the adapters launch few kernels in training. They are so thin that launches are all that they cost.
 
     Each block casts all its adapters together, once for all passes of a micro-batch. Layers that read the same input
     share their adapters' two products.
@@ -58,17 +59,23 @@ def speed_up_adapters(model: Objective) -> None:
     for block in (*model.policy.vision.blocks, *model.policy.layers):
         groups = []
         for module in block.modules():
-            branches = module.branches if isinstance(module, FusedProjections) else ()
-            adapted = {name: layer for name, layer in module.named_children() if _is_adapted(layer)}
-            if adapted and branches:
-                groups.append([adapted.pop(name) for name in branches])
-                module.branch = MethodType(_branch, module)
-            for layer in adapted.values():
-                groups.append([layer])
-                layer.forward = MethodType(_forward, layer)
+            groups += _group_adapters(module)
         if groups:
             # The prior's pass skips hooks, and so uses what the prefix's pass has left.
             block.register_forward_pre_hook(partial(_cast_adapters, groups))
+
+
+def _group_adapters(module: nn.Module) -> list[list[Any]]:
+    """Sends a module's adapted layers through `_adapted`. Returns them in groups that read the same input."""
+    adapted = {name: layer for name, layer in module.named_children() if _is_adapted(layer)}
+    groups = []
+    if adapted and isinstance(module, FusedProjections) and module.branches:
+        groups.append([adapted.pop(name) for name in module.branches])
+        module.branch = MethodType(_branch, module)  # type: ignore[method-assign]
+    for layer in adapted.values():
+        groups.append([layer])
+        layer.forward = MethodType(_forward, layer)
+    return groups
 
 
 def _is_adapted(layer: nn.Module) -> bool:
@@ -77,7 +84,7 @@ def _is_adapted(layer: nn.Module) -> bool:
 
 def _cast_adapters(groups: Sequence[Sequence[Any]], block: nn.Module, arguments: tuple[Any, ...]) -> None:
     """Gives every layer its `cast_up`, and the first of each group the `cast_down` of them all."""
-    layers = [layer for group in groups for layer in group]
+    layers = list(chain.from_iterable(groups))
     downs = [layer.lora_A[ADAPTER].weight for layer in layers]
     ups = [layer.lora_B[ADAPTER].weight for layer in layers]
     flat = torch.cat([weight.flatten() for weight in (*downs, *ups)]).to(product_dtype(arguments[0]))
@@ -99,5 +106,9 @@ def _branch(module: FusedProjections, x: Float[Tensor, "*shape inputs"]) -> Sequ
 
 def _adapted(group: Sequence[Any], x: Float[Tensor, "*shape inputs"]) -> list[Tensor]:
     up = torch.block_diag(*(layer.cast_up for layer in group)) if len(group) > 1 else group[0].cast_up
-    changes = F.linear(F.linear(x, group[0].cast_down), up).split([layer.out_features for layer in group], dim=-1)
-    return [layer.base_layer(x) + change * layer.scaling[ADAPTER] for layer, change in zip(group, changes, strict=True)]
+    thin = F.linear(x, group[0].cast_down)
+    changes = F.linear(thin, up).split([layer.out_features for layer in group], dim=-1)
+    outputs = []
+    for layer, change in zip(group, changes, strict=True):
+        outputs.append(layer.base_layer(x) + change * layer.scaling[ADAPTER])
+    return outputs

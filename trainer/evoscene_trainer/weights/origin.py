@@ -19,9 +19,10 @@ from evoscene_trainer.policy.spec import PolicySpec
 from evoscene_trainer.runs import export_format as export
 from evoscene_trainer.runs.checkpoint import saved_tensors
 from evoscene_trainer.runs.fetching import fetch
-from evoscene_trainer.runs.folder import Ancestry, tokenizer_checksum
+from evoscene_trainer.runs.folder import tokenizer_checksum
 from evoscene_trainer.runs.history import chosen_checkpoint, is_run_or_checkpoint
 from evoscene_trainer.runs.model_card import says_non_commercial
+from evoscene_trainer.runs.record import Ancestry
 from evoscene_trainer.runs.tensors import Tensors
 from evoscene_trainer.weights.lora import adapter_names
 from evoscene_trainer.weights.pretrained import INDEX, QWEN, Match, Pretrained, Shapes, fits_into, load_tokenizer
@@ -32,6 +33,8 @@ HUB_FILES = ("*.safetensors", INDEX, LINGBOT_STATISTICS, *export.FILES)
 
 @dataclass(frozen=True)
 class OwnWeights:
+    """Weights that EvoScene trained, with all that is known about them."""
+
     where: str
     tensors: Tensors
     spec: PolicySpec
@@ -43,25 +46,32 @@ class OwnWeights:
     def backbone(self, config: Config) -> Backbone:
         return self.spec.architecture.backbone
 
-    def match(self, ours: Shapes) -> Match:
-        """Whatever no longer fits starts afresh."""
-        theirs = {
-            name: shape
-            for name, shape in self.tensors.shapes.items()
-            if name != "priors" and "/" not in name and not (self.merged and ".lora_" in name)  # Moments have a slash.
-        }
-        loaded = {name: name for name in ours if name in theirs and fits_into(name, theirs[name], ours[name])}
-        return Match(loaded, sorted(theirs.keys() - loaded.keys()), [name for name in ours if name not in loaded])
+    def match(self, wanted: Shapes) -> Match:
+        """Lines the saved weights up with a model's. Whatever no longer fits starts afresh."""
+        saved = {name: shape for name, shape in self.tensors.shapes.items() if self._is_weight(name)}
+        loaded = {}
+        for name, shape in wanted.items():
+            if name in saved and fits_into(name, saved[name], shape):
+                loaded[name] = name
+        new = [name for name in wanted if name not in loaded]
+        return Match(loaded=loaded, skipped=sorted(saved.keys() - loaded.keys()), new=new)
 
-    def read(self, key: str, out: Tensor, first: int) -> None:
+    def _is_weight(self, name: str) -> bool:
+        is_moment = "/" in name
+        is_merged_away = self.merged is not None and ".lora_" in name
+        return name != "priors" and not is_moment and not is_merged_away
+
+    def read(self, key: str, out: Tensor, first_row: int) -> None:
+        """Fills `out` with a weight's rows from `first_row` on."""
         down_name, up_name = adapter_names(key)
         if not (self.merged and down_name in self.tensors.shapes):
-            self.tensors.read(key, out, first)
+            self.tensors.read(key, out, first_row)
             return
-        base, up = torch.empty(out.shape), torch.empty(len(out), self.merged.rank)
+        base = torch.empty(out.shape)
+        up = torch.empty(len(out), self.merged.rank)
         down = torch.empty(self.tensors.shapes[down_name])
-        self.tensors.read(key, base, first)
-        self.tensors.read(up_name, up, first)
+        self.tensors.read(key, base, first_row)
+        self.tensors.read(up_name, up, first_row)
         self.tensors.read(down_name, down, 0)
         out.copy_(base.addmm_(up, down, alpha=self.merged.alpha / self.merged.rank))
 
@@ -70,12 +80,14 @@ Origin = Pretrained | OwnWeights
 
 
 def open_origin(config: Config, ranks: DistContext, stack: ExitStack) -> Origin | None:
-    """Every rank calls this. A checkpoint is safe from pruning until `stack` closes."""
-    if not (where := config.init.weights):
+    """Opens the starting weights on every rank. A checkpoint is safe from pruning until `stack` closes."""
+    where = config.init.weights
+    if not where:
         return None
     with ranks.sync_errors():
         path = fetch(where, HUB_FILES, "Set init.weights to a run, a policy, a Hub id, a folder or a file")
-    path = path.parent if path.is_file() and _is_own(path.parent) else path
+    if path.is_file() and _is_own(path.parent):
+        path = path.parent
     if is_run_or_checkpoint(path):
         return _from_run(path, config.lora, ranks, stack)
     with ranks.sync_errors():
@@ -83,6 +95,7 @@ def open_origin(config: Config, ranks: DistContext, stack: ExitStack) -> Origin 
 
 
 def choose_tokenizer(init: InitConfig, origin: Origin | None) -> Tokenizer:
+    """Returns the tokenizer that goes with the starting weights."""
     if not isinstance(origin, OwnWeights):
         return load_tokenizer(init.tokenizer or QWEN) if init.tokenizer or origin else byte_tokenizer()
     if init.tokenizer and tokenizer_checksum(load_tokenizer(init.tokenizer)) != tokenizer_checksum(origin.tokenizer):
@@ -110,7 +123,9 @@ def _from_run(path: Path, lora: LoraConfig, ranks: DistContext, stack: ExitStack
 
 def _from_export(where: str, folder: Path) -> OwnWeights:
     exported, spec = export.read_export(folder)
-    files, settings, training = [folder / export.WEIGHTS], _settings_of(spec), exported.training
+    files = [folder / export.WEIGHTS]
+    settings = _settings_of(spec)
+    training = exported.training
     if export.HEADS in exported.checksums and (folder / export.HEADS).exists():
         export.check_file(folder / export.HEADS, exported)
         files.append(folder / export.HEADS)

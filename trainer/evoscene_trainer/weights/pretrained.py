@@ -1,4 +1,4 @@
-"""Released weights in their official layouts: LingBot-VLA, its fine-tunes, and Qwen2.5-VL. Loading is strict."""
+"""Reads released weights in their official layouts: LingBot-VLA, its fine-tunes, and Qwen2.5-VL."""
 
 import json
 import re
@@ -18,7 +18,8 @@ from evoscene_trainer.runs.fetching import fetch
 from evoscene_trainer.runs.tensors import Tensors
 
 QWEN = "Qwen/Qwen2.5-VL-3B-Instruct"
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 DEPTH_QUERIES = 8  # Per view, in the -depth weights' prefix.
 Shapes = Mapping[str, Sequence[int]]
 
@@ -43,55 +44,75 @@ _EXPERT = re.compile(r"policy\.expert\.(?!scene_)")
 
 
 def our_name(key: str) -> str:
-    for pattern, ours in RENAMES.items():
-        if found := re.match(pattern, key):
-            return ours + key[found.end() :]
+    """Translates a released checkpoint's key into the name of our weight."""
+    for pattern, replacement in RENAMES.items():
+        prefix = re.match(pattern, key)
+        if prefix:
+            return replacement + key[prefix.end() :]
     return key
 
 
 @dataclass(frozen=True)
 class Match:
+    """How a checkpoint's tensors line up with a model's weights."""
+
     loaded: dict[str, str]  # The checkpoint's key, by our name.
     skipped: list[str]
     new: list[str]
 
+    def describe(self, where: str) -> str:
+        return (
+            f"Loaded {len(self.loaded):,} tensors from {where}.\n"
+            f"Skipped: {summarise(self.skipped) or 'none'}.\n"
+            f"Newly initialised: {summarise(self.new) or 'none'}."
+        )
 
-def fits_into(name: str, found: Sequence[int], wanted: Sequence[int]) -> bool:
-    roomy = len(wanted) == len(found) and all(a >= b for a, b in zip(wanted, found, strict=True))
-    return list(wanted) == list(found) or (roomy and bool(_WIDENED.match(name)))
+
+def fits_into(name: str, saved: Sequence[int], wanted: Sequence[int]) -> bool:
+    """Tells whether a saved tensor can fill a weight, exactly or with zeros around it."""
+    if list(saved) == list(wanted):
+        return True
+    if len(saved) != len(wanted) or not _WIDENED.match(name):
+        return False
+    return all(size <= room for size, room in zip(saved, wanted, strict=True))
 
 
-def match(theirs: Shapes, ours: Shapes, where: str) -> Match:
-    """Accounts for every tensor on both sides, or refuses."""
-    keys = {our_name(key): key for key in theirs if key not in SKIPPED}
+def match(saved: Shapes, wanted: Shapes, where: str) -> Match:
+    """Accounts for every tensor of the checkpoint and of the model, or refuses."""
+    keys = {our_name(key): key for key in saved if key not in SKIPPED}
 
     def fits(name: str) -> bool:
-        return name in ours and fits_into(name, theirs[keys[name]], ours[name])
+        return name in wanted and fits_into(name, saved[keys[name]], wanted[name])
 
     # The depth head is only a warm start: it is left when this run has none, or another teacher.
-    depth = [name for name in keys if name.startswith("depth_head.")]
-    if not all(map(fits, depth)):
-        keys = {name: key for name, key in keys.items() if name not in depth}
+    depth_head = [name for name in keys if name.startswith("depth_head.")]
+    if not all(map(fits, depth_head)):
+        for name in depth_head:
+            del keys[name]
     has_expert = any(map(_EXPERT.match, keys))
-    problems = {
-        "lacks": [n for n in ours if n not in keys and (_VLM.match(n) or (has_expert and _EXPERT.match(n)))],
-        "has unknown tensors": [key for name, key in keys.items() if name not in ours],
-        "has the wrong shape for": [key for name, key in keys.items() if name in ours and not fits(name)],
+    new = [name for name in wanted if name not in keys]
+    faults = {
+        "lacks": [name for name in new if _VLM.match(name) or (has_expert and _EXPERT.match(name))],
+        "has unknown tensors": [key for name, key in keys.items() if name not in wanted],
+        "has the wrong shape for": [key for name, key in keys.items() if name in wanted and not fits(name)],
     }
-    if found := [f"{what} {summarise(names)}" for what, names in problems.items() if names]:
-        raise _not_supported(where, "; ".join(found))
-    return Match(keys, sorted(theirs.keys() - keys.values()), [name for name in ours if name not in keys])
+    problems = [f"{fault} {summarise(names)}" for fault, names in faults.items() if names]
+    if problems:
+        raise _not_supported(where, "; ".join(problems))
+    return Match(loaded=keys, skipped=sorted(saved.keys() - keys.values()), new=new)
 
 
-def backbone_of(theirs: Shapes, config: Config, where: str) -> Backbone:
-    """Sizes come from the shapes, since a released config.json does not describe the network."""
-    shapes, init = {our_name(key).removeprefix("policy."): shape for key, shape in theirs.items()}, config.init
+def backbone_of(saved: Shapes, config: Config, where: str) -> Backbone:
+    """Reads the network's sizes from its tensors' shapes, since a released config.json does not describe it."""
+    shapes = {our_name(key).removeprefix("policy."): shape for key, shape in saved.items()}
+    init = config.init
 
     def depth(stack: str) -> int:
         return len({name.removeprefix(stack).partition(".")[0] for name in shapes if name.startswith(stack)})
 
     sizes = init.model_dump(include={"head_size", "vision_heads", "vision_full_layers"})
-    sizes |= {"vision_layers": depth("vision.blocks."), "layers": depth("layers.")}
+    sizes["vision_layers"] = depth("vision.blocks.")
+    sizes["layers"] = depth("layers.")
     sizes["prompt_gap"] = DEPTH_QUERIES if depth("depth_head.") else 0
     try:
         sizes["vision_mlp"], sizes["vision_width"] = shapes["vision.blocks.0.mlp.up_proj.weight"]
@@ -114,42 +135,57 @@ def backbone_of(theirs: Shapes, config: Config, where: str) -> Backbone:
 
 
 class Pretrained(Tensors):
+    """A released checkpoint."""
+
     def __init__(self, where: str, path: Path) -> None:
         """`path` is where the files of `where` lie on this machine."""
         try:
-            files = [path] if path.is_file() else [path / WEIGHTS]
-            if (path / INDEX).exists():
-                files = [path / name for name in set(json.loads((path / INDEX).read_bytes())["weight_map"].values())]
-            super().__init__(files)
+            super().__init__(_weight_files(path))
         except (SafetensorError, OSError, ValueError, KeyError) as error:
             raise EvoSceneError(
                 f"{where} holds no readable weights ({error}). Set init.weights to a run, an exported policy, a whole "
                 f".safetensors file, or a folder with {WEIGHTS} or {INDEX}; a LingBot fine-tune has it in hf_ckpt."
             ) from None
-        self.where, self.path = where, path
+        self.where = where
+        self.path = path
 
     def backbone(self, config: Config) -> Backbone:
         return backbone_of(self.shapes, config, self.where)
 
-    def match(self, ours: Shapes) -> Match:
-        return match(self.shapes, ours, self.where)
+    def match(self, wanted: Shapes) -> Match:
+        return match(self.shapes, wanted, self.where)
+
+
+def _weight_files(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if not (path / INDEX).exists():
+        return [path / WEIGHTS]
+    file_of_tensor = json.loads((path / INDEX).read_bytes())["weight_map"]
+    return [path / name for name in set(file_of_tensor.values())]
 
 
 def load_tokenizer(where: str) -> Tokenizer:
+    """Loads a tokenizer.json from a file, a folder or the Hub."""
     path = fetch(where, ["tokenizer.json"], "Set init.tokenizer to a Hub id, a folder or a file")
+    file = path if path.is_file() else path / "tokenizer.json"
     try:
-        return parse_tokenizer((path if path.is_file() else path / "tokenizer.json").read_text(encoding="utf-8-sig"))
+        return parse_tokenizer(file.read_text(encoding="utf-8-sig"))
     except Exception as error:  # The tokenizers library raises no narrower type.
         raise EvoSceneError(f"{path} holds no tokenizer ({error}). Set init.tokenizer to a tokenizer.json.") from None
 
 
 def summarise(names: Iterable[str]) -> str:
-    """Tensor names by their module, with counts."""
+    """Lists tensor names briefly, with a count in place of a module's many."""
     groups: dict[str, list[str]] = {}
     for name in names:
-        groups.setdefault(".".join(name.split(".")[: 3 if name.startswith("policy.") else 1]), []).append(name)
-    listed = [", ".join(found) if len(found) <= 2 else f"{group}.* ({len(found)})" for group, found in groups.items()]
-    return ", ".join(listed)
+        levels = 3 if name.startswith("policy.") else 1
+        module = ".".join(name.split(".")[:levels])
+        groups.setdefault(module, []).append(name)
+    parts = []
+    for module, members in groups.items():
+        parts += members if len(members) <= 2 else [f"{module}.* ({len(members)})"]
+    return ", ".join(parts)
 
 
 def _not_supported(where: str, problem: str) -> EvoSceneError:

@@ -1,19 +1,8 @@
-"""The flow's time, and the one augmentation."""
+"""The one augmentation of the images."""
 
-import numpy as np
 import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor
-
-
-def draw_times(generator: np.random.Generator, count: int, pure_noise: float = 0) -> Float[np.ndarray, " count"]:
-    """LingBot-VLA's distribution, with mean 0.559. It is near Beta(1.5, 1), but not the same.
-
-    A `pure_noise` share is exactly 1. At any other time the noisy scene gives the true actions away, since the Scene
-    Predictor made it from them, and the expert can do without its context.
-    """
-    u, v, choice = 1 - generator.random((3, count))
-    return np.where(choice <= pure_noise, 1, 0.001 + 0.999 * u ** (2 / 3) / (u ** (2 / 3) + v))
 
 
 def jitter_colours(
