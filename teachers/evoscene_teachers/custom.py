@@ -1,4 +1,4 @@
-"""A user's own teacher, named as `module:Class` or `path/to/file.py:Class`."""
+"""Imports, checks and hashes a user's teacher, named as `module:Class` or `path/to/file.py:Class`."""
 
 import ast
 import hashlib
@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -19,121 +20,171 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_teachers.checkpoint import explain
-from evoscene_teachers.sources import Where, local_path, sha256
+from evoscene_teachers._torch_compat import plain_attributes
 from evoscene_teachers.teacher import DECLARATIONS, Outline, Teacher
+from evoscene_teachers.weights.checkpoint import explain_invalid
+from evoscene_teachers.weights.location import WeightsOption, file_sha256, local_path
+
+# A custom teacher that declares no name is named after its class.
+_DECLARATIONS_BUT_NAME = [field for field in DECLARATIONS if field != "name"]
+_NUMERIC_KINDS = "biuf"  # NumPy's letters for booleans, signed and unsigned integers, and floats.
 
 
 @dataclass(frozen=True)
 class CustomTeacher:
-    """A user's class, and the weights that were named for it."""
+    """A user's teacher class, and the weights that the user named for it."""
 
-    kind: type[Teacher]
+    teacher_class: type[Teacher]
     name: str
-    where: str | None  # An absolute path or a Hub id.
+    where: str | None  # The weights, as an absolute path or a Hub id.
 
     @classmethod
-    def find(cls, reference: str, weights: Where) -> "CustomTeacher":
-        kind = _import_class(reference)
-        name = getattr(kind, "name", re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "-", kind.__name__).lower())
-        parameter = _signature(kind).parameters.get("weights")
+    def find(cls, reference: str, weights: WeightsOption) -> Self:
+        """Imports the class, and refuses weights that are missing or that it cannot take."""
+        teacher_class = _import_class(reference)
+        name = getattr(teacher_class, "name", _default_name(teacher_class))
+        parameter = _signature(teacher_class).parameters.get("weights")
         if name not in weights:
-            if parameter and parameter.default is parameter.empty:
+            if parameter is not None and parameter.default is parameter.empty:
                 raise EvoSceneError(f"The teacher {reference} needs weights. Pass --weights {name}=WHERE.")
-            return cls(kind, name, None)
+            return cls(teacher_class, name, None)
         if parameter is None:
             raise EvoSceneError(
                 f"The teacher {reference} takes no weights. "
                 f"Give its __init__ a parameter called `weights`, or leave out --weights {name}=..."
             )
-        return cls(kind, name, str(local_path(name, weights[name]) or weights[name]))
+        where = local_path(name, weights[name]) or weights[name]
+        return cls(teacher_class, name, str(where))
+
+    @property
+    def hub_id(self) -> str | None:
+        """The Hub id of the weights, or None if they are local or there are none."""
+        if self.where and not Path(self.where).is_absolute():
+            return self.where
+        return None
 
     def create(self) -> Teacher:
+        """Creates the teacher, and checks what it declares."""
         arguments = {} if self.where is None else {"weights": self.where}
         try:
-            _signature(self.kind).bind(**arguments)
+            _signature(self.teacher_class).bind(**arguments)
         except TypeError as error:
             raise EvoSceneError(
                 f"The teacher {self.name} cannot be created: {error}. Give every parameter but `weights` a default."
             ) from error
-        # Every worker creates its own copy. A layer that keeps its initial values must be the same in all of them.
+        # Every worker creates its own copy. A layer that keeps its random initial values must be the
+        # same in all of them.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            teacher = self.kind(**arguments)
+            teacher = self.teacher_class(**arguments)
         if not hasattr(teacher, "_device_marker"):
             raise EvoSceneError(f"The teacher {self.name} is not set up. Start its __init__ with super().__init__().")
         teacher.name = self.name
-        self._declared(teacher)
+        self._check_declarations(teacher)
         return teacher
 
     def outline(self) -> Outline:
-        """Creates the teacher only if it leaves a declaration to its `__init__`."""
-        return self._declared(self.create() if _undeclared(self.kind) else self.kind)
+        """Returns the teacher's outline. It is created only if `__init__` must set a declaration."""
+        if _missing_declarations(self.teacher_class):
+            return self._check_declarations(self.create())
+        return self._check_declarations(self.teacher_class)
 
     def weights_hash(self, teacher: Teacher) -> str:
-        """Covers the arrays that the teacher holds, however it came by them, and the files that it was given."""
+        """Hashes the arrays that the teacher holds, however it got them, and the files given to it."""
         digest = hashlib.sha256()
-        for name, tensor in _arrays(teacher, "", seen=set()):
+        for name, tensor in _named_arrays(teacher, "", seen=set()):
             digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-            digest.update(tensor.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-        if self.where and (given := Path(self.where)).is_absolute():
-            for path in sorted(given.rglob("*")) if given.is_dir() else [given]:
-                is_hidden = any(part.startswith(".") for part in path.relative_to(given).parts)
-                if path.is_file() and not is_hidden:
-                    digest.update(sha256(path).encode())
+            values = tensor.detach().to_dense().cpu().contiguous().view(-1)
+            digest.update(values.view(torch.uint8).numpy().data)
+        if self.where and not self.hub_id:
+            for file in _visible_files(Path(self.where)):
+                digest.update(file_sha256(file).encode())
         return digest.hexdigest()
 
     def code_hash(self) -> str:
-        """Covers the class and its own bases, but not their comments or layout."""
+        """Hashes the code of the class and of its bases below `Teacher`, without comments or layout."""
         digest = hashlib.sha256()
-        for kind in self.kind.__mro__:
-            if issubclass(kind, Teacher) and kind is not Teacher:
-                digest.update(ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(kind)))).encode())
+        for base in self.teacher_class.__mro__:
+            if issubclass(base, Teacher) and base is not Teacher:
+                source = textwrap.dedent(inspect.getsource(base))
+                normalised = ast.unparse(ast.parse(source))
+                digest.update(normalised.encode())
         return digest.hexdigest()
 
-    def _declared(self, teacher: Teacher | type[Teacher]) -> Outline:
-        if missing := _undeclared(teacher):
+    def _check_declarations(self, teacher: Teacher | type[Teacher]) -> Outline:
+        """Refuses a declaration that is missing or wrong, and returns all of them as an outline."""
+        missing = _missing_declarations(teacher)
+        if missing:
             raise EvoSceneError(
                 f"The teacher {self.name} does not declare {', '.join(missing)}. Set each in its class, "
                 'as in: input_size = 224; grid = (16, 16); width = 384; licence = "MIT".'
             )
-        declared = {field: getattr(teacher, field) for field in DECLARATIONS if field != "name"}
-        networks = (self.name,) if "weights" in _signature(self.kind).parameters else ()
+        fields = {field: getattr(teacher, field) for field in _DECLARATIONS_BUT_NAME}
+        takes_weights = "weights" in _signature(self.teacher_class).parameters
+        fields["name"] = self.name
+        fields["networks"] = (self.name,) if takes_weights else ()
         try:
-            return Outline.model_validate({**declared, "name": self.name, "networks": networks}, strict=True)
+            return Outline.model_validate(fields, strict=True)
         except ValidationError as error:
             raise EvoSceneError(
-                f"The teacher {self.name} has a wrong declaration ({explain(error)}). Correct it in its class."
+                f"The teacher {self.name} has a wrong declaration ({explain_invalid(error)}). Correct it in its class."
             ) from error
 
 
-def _signature(kind: type[Teacher]) -> inspect.Signature:
+def _default_name(teacher_class: type[Teacher]) -> str:
+    """Turns `MyTeacher` into `my-teacher`."""
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "-", teacher_class.__name__).lower()
+
+
+def _signature(teacher_class: type[Teacher]) -> inspect.Signature:
     """Leaves annotations unevaluated: they may use names that are imported only for type checkers."""
     from annotationlib import Format  # Here, so that the built-in teachers still load on Python 3.12.
 
-    return inspect.signature(kind, annotation_format=Format.FORWARDREF)
+    return inspect.signature(teacher_class, annotation_format=Format.FORWARDREF)
 
 
-def _undeclared(teacher: Teacher | type[Teacher]) -> list[str]:
-    return [field for field in DECLARATIONS if field != "name" and not hasattr(teacher, field)]
+def _missing_declarations(teacher: Teacher | type[Teacher]) -> list[str]:
+    return [field for field in _DECLARATIONS_BUT_NAME if not hasattr(teacher, field)]
 
 
-def _arrays(value: object, name: str, seen: set[int]) -> Iterator[tuple[str, Tensor]]:
-    """More than a state dict: also arrays and modules kept as plain attributes, or in lists and dicts."""
+def _visible_files(path: Path) -> list[Path]:
+    """Lists the file at `path`, or the files below that folder that are not hidden, in sorted order."""
+    candidates = sorted(path.rglob("*")) if path.is_dir() else [path]
+    files = []
+    for candidate in candidates:
+        is_hidden = any(part.startswith(".") for part in candidate.relative_to(path).parts)
+        if candidate.is_file() and not is_hidden:
+            files.append(candidate)
+    return files
+
+
+def _named_arrays(value: object, name: str, seen: set[int]) -> Iterator[tuple[str, Tensor]]:
+    """Yields every tensor and NumPy array inside `value`, with its dotted name.
+
+    This finds more than a state dict: also what is kept as a plain attribute, or in a list or dict.
+    """
     if isinstance(value, Tensor):
         yield name, value
-    elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+    elif isinstance(value, np.ndarray) and value.dtype.kind in _NUMERIC_KINDS:
         yield name, torch.from_numpy(value.copy())
     elif isinstance(value, nn.Module | dict | list | tuple) and id(value) not in seen:
         seen.add(id(value))
-        if isinstance(value, nn.Module):
-            own = {**dict(value.named_parameters(recurse=False)), **dict(value.named_buffers(recurse=False))}
-            plain = {
-                key: item for key, item in vars(value).items() if key not in ("_parameters", "_buffers", "_modules")
-            }
-            value = {**own, **dict(value.named_children()), **plain}
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _arrays(item, f"{name}.{key}", seen)
+        for key, member in _members(value).items():
+            yield from _named_arrays(member, f"{name}.{key}", seen)
+
+
+def _members(container: nn.Module | dict | list | tuple) -> dict[Any, object]:
+    """Returns what a container holds, by name or index. The order is part of the weights' hash."""
+    if isinstance(container, nn.Module):
+        members: dict[str, object] = {}
+        members.update(container.named_parameters(recurse=False))
+        members.update(container.named_buffers(recurse=False))
+        members.update(container.named_children())
+        members.update(plain_attributes(container))
+        return members
+    if isinstance(container, dict):
+        return container
+    return dict(enumerate(container))
 
 
 def _import_class(reference: str) -> type[Teacher]:
@@ -145,41 +196,46 @@ def _import_class(reference: str) -> type[Teacher]:
             f"Cannot import the teacher {reference}: {error}. Run from the folder that holds its module, "
             f"or name the file, as in path/to/file.py:{class_name}, and install whatever it imports."
         ) from error
-    kind = getattr(module, class_name, None)
-    if not (isinstance(kind, type) and issubclass(kind, Teacher)):
+
+    teacher_class = getattr(module, class_name, None)
+    if not (isinstance(teacher_class, type) and issubclass(teacher_class, Teacher)):
+        module_file = getattr(module, "__file__", None) or location
         raise EvoSceneError(
-            f"{getattr(module, '__file__', None) or location} has no subclass of evoscene_teachers.Teacher called "
-            f"{class_name!r}. Check the name after the colon and the class's base."
+            f"{module_file} has no subclass of evoscene_teachers.Teacher called {class_name!r}. "
+            "Check the name after the colon and the class's base."
         )
-    if kind.encode is Teacher.encode or kind.forward is not Teacher.forward:
+    if teacher_class.encode is Teacher.encode or teacher_class.forward is not Teacher.forward:
         raise EvoSceneError(
-            f"The teacher {reference} must define encode(self, images), and not forward, which checks and scales "
-            "the images for it. Put its computation in `encode`."
+            f"The teacher {reference} must define encode(self, images), and not forward, which checks "
+            "and scales the images for it. Put its computation in `encode`."
         )
-    return kind
+    return teacher_class
 
 
 def _import_module(name: str) -> ModuleType:
     if not name or name.startswith("."):
         raise ImportError(f"{name!r} is no module name")
-    _search(Path.cwd())  # An installed command, unlike `python`, does not look there by itself.
+    # An installed command, unlike `python`, does not look in the current folder by itself.
+    _add_to_import_path(Path.cwd())
     return importlib.import_module(name)
 
 
 def _import_file(path: Path) -> ModuleType:
     path = path.expanduser().resolve()
     # Named by its path, so that a file called model.py or types.py replaces no other module.
-    name = f"evoscene_own_{hashlib.sha256(bytes(path)).hexdigest()[:16]}"
+    path_hash = hashlib.sha256(bytes(path)).hexdigest()[:16]
+    name = f"evoscene_own_{path_hash}"
     spec = importlib.util.spec_from_file_location(name, path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise ImportError(f"there is no file {path}")
-    _search(path.parent)
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    _add_to_import_path(path.parent)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
     spec.loader.exec_module(module)
     return module
 
 
-def _search(folder: Path) -> None:
+def _add_to_import_path(folder: Path) -> None:
     if str(folder) not in sys.path:
         sys.path.append(str(folder))  # Last, so that a user's datasets.py hides no installed package.
     importlib.invalidate_caches()

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from evoscene_pipeline.doctor import machine, numerics
 from evoscene_pipeline.stages import features
 from evoscene_teachers import Speed
-from evoscene_teachers.built_in import Pi3Teacher
+from evoscene_teachers.builtin.pi3 import Pi3Teacher
 from testkit.commands import pipeline, weight_flags
 from testkit.stores import random_episode, write_store
 from testkit.teachers import write_checkpoints

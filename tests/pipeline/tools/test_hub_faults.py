@@ -9,7 +9,8 @@ import pytest
 
 from evoscene_schemas import EvoSceneError, open_store
 from evoscene_schemas.storage.hub import ask_hub
-from evoscene_teachers.sources import WeightsLocation
+from evoscene_teachers.builtin.pi3 import Pi3Teacher
+from evoscene_teachers.weights.location import WeightsLocation
 from testkit import sources
 from testkit.commands import build, pipeline
 from tests.pipeline.checks import assert_holds
@@ -70,10 +71,11 @@ def test_a_teachers_weights_outlast_a_fault(hub, tmp_path):
     (tmp_path / "model/model.safetensors").write_bytes(b"weights")
     hub.add("models/lab/pi3", tmp_path / "model")
     coming = fail(hub, "/xet/chunks/", 503, times=7)
-    assert WeightsLocation("pi3", "lab/pi3").fetch().read_bytes() == b"weights"
+    official = Pi3Teacher.official_weights["pi3"]
+    assert WeightsLocation("pi3", official, "lab/pi3").fetch().read_bytes() == b"weights"
     assert not list(coming)
     with pytest.raises(EvoSceneError, match="Cannot get the pi3 weights"):
-        WeightsLocation("pi3", "lab/typo").fetch()
+        WeightsLocation("pi3", official, "lab/typo").fetch()
 
 
 def test_a_full_disk_is_not_blamed_on_the_hub():

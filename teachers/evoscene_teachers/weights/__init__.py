@@ -1,0 +1,1 @@
+"""Finds a network's weights, on the Hub or on this machine, and reads them strictly."""
