@@ -1,4 +1,4 @@
-"""`evoscene-demo`."""
+"""The `evoscene-demo` command."""
 
 from pathlib import Path
 from typing import Annotated
@@ -21,7 +21,7 @@ def demo(
 
     Needs no GPU. The first run downloads facebook/dinov2-small (88 MB).
     """
-    from evoscene_demo.tour import tour  # Imported late to keep --help quick.
+    from evoscene_demo.tour.steps import run_tour  # Imported late to keep --help quick.
 
     with plain_errors():
-        tour(out, episodes, steps, seed)
+        run_tour(out, episodes, steps, seed)

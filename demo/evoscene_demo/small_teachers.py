@@ -1,4 +1,8 @@
-"""The released facebook/dinov2-small on small pictures, so that a CPU can teach thousands of frames."""
+"""Two teachers that run facebook/dinov2-small on small pictures, so a CPU can do thousands of frames.
+
+A store's card holds a hash of each class's code, docstrings included. After any edit to a class,
+other than to its comments, the stores that it built take no more episodes.
+"""
 
 from torch import nn
 

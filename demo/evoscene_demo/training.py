@@ -1,5 +1,6 @@
-"""How the demo and the benchmark train: the tiny preset, set to learn from nothing in minutes on one core.
+"""The training settings of the demo and the benchmark.
 
+They go on top of the `tiny` preset, and let it learn from nothing in minutes on one core.
 docs/closed-loop.md gives the reason for each setting.
 """
 
@@ -26,7 +27,8 @@ _SHARED: dict[str, object] = {
     "checkpoint.every": 250,
     "validation.every": 1000,
 }
-# By task. Reading the prior is learned at time 1, and choosing one of two routes at the times after it.
+# The settings for each task. A policy learns to read its prior at flow time 1, which is pure noise,
+# and to choose one of two routes at the times after it.
 TRAINING = {
     "memory": _SHARED | {"model.euler_steps": 2, "loss.pure_noise": 0.4},
     "visible": _SHARED | {"model.euler_steps": 20, "loss.act_fm": 200},

@@ -9,9 +9,9 @@ from evoscene_client import Reply
 from evoscene_demo.closed_loop import probes
 from evoscene_demo.closed_loop.intervals import auroc, mean, wilson
 from evoscene_demo.closed_loop.recipe import Sizes, plan_trials
-from evoscene_demo.closed_loop.workshop import Workshop
-from evoscene_demo.expert import demonstrate
-from evoscene_demo.tasks import HideAndSeek
+from evoscene_demo.closed_loop.work_folder import WorkFolder
+from evoscene_demo.world.expert import demonstrate
+from evoscene_demo.world.tasks import HideAndSeek
 from evoscene_schemas.errors import EvoSceneError
 
 
@@ -37,9 +37,9 @@ def test_a_roll_out_counts_what_the_world_decides():
 
 
 def test_the_experts_own_actions_do_not_drift_over_30_chunks():
-    found = probes.drift(Scripted(), range(1))
-    assert found["carried"] == [pytest.approx([0] * 30)]
-    assert np.shape(found["restarted"]) == np.shape(found["reset"]) == (1, 6)
+    errors = probes.drift(Scripted(), range(1))
+    assert errors["carried"] == [pytest.approx([0] * 30)]
+    assert np.shape(errors["restarted"]) == np.shape(errors["reset"]) == (1, 6)
 
 
 def test_a_disturbance_changes_what_the_policy_sees():
@@ -55,12 +55,13 @@ def test_intervals_against_known_values():
     assert auroc([1, 1], [1, 1]) == (0.5, 0.5, 0.5)
 
 
-def test_the_default_trials_and_chosen_ones():
+def test_every_default_trial_has_a_full_one_to_be_compared_with():
     trials = plan_trials("", "", "")
-    assert [trial.seed for trial in trials if trial[:2] == ("memory", "prior-reset")] == [0, 1, 2]
-    assert [trial[1:] for trial in trials if trial.task == "visible"] == [
-        (name, 0) for name in ("base", "future", "geo", "prior-reset", "full")
-    ]
+    assert trials
+    assert {trial._replace(variant="full") for trial in trials} <= set(trials)
+
+
+def test_chosen_trials_and_mistyped_ones():
     assert plan_trials("4,5", "visible", "int4") == [("visible", "int4", 4), ("visible", "int4", 5)]
     for arguments, message in [(("a", "", ""), "seeds"), (("", "x", ""), "no task"), (("", "", "x"), "no variant")]:
         with pytest.raises(EvoSceneError, match=message):
@@ -68,19 +69,19 @@ def test_the_default_trials_and_chosen_ones():
 
 
 def test_finished_work_is_kept_and_interrupted_work_is_done_again(tmp_path):
-    workshop = Workshop(tmp_path, Sizes(1, 1, 2))
+    folder = WorkFolder(tmp_path, Sizes(1, 1, 2))
     with pytest.raises(ZeroDivisionError):
-        workshop.once("a/b", lambda _: 1 / 0)
-    assert [workshop.once("a/b", lambda _, value=value: value) for value in (1, 2)] == [1, 1]
-    assert Workshop(tmp_path, Sizes(1, 5, 2)).once("a/b", lambda _: 3) == 3
+        folder.run_once("a/b", lambda _: 1 / 0)
+    assert [folder.run_once("a/b", lambda _, value=value: value) for value in (1, 2)] == [1, 1]
+    assert WorkFolder(tmp_path, Sizes(1, 5, 2)).run_once("a/b", lambda _: 3) == 3
 
 
 @pytest.mark.slow
 def test_the_whole_benchmark_in_miniature(tmp_path):
     options = "--seeds 3 --tasks memory --variants base,full --episodes 2 --steps 3 --layouts 2 --out"
-    words = [sys.executable, "-m", "evoscene_demo.closed_loop", *options.split(), tmp_path / "results.json"]
-    said = subprocess.check_output(words, text=True)
+    command = [sys.executable, "-m", "evoscene_demo.closed_loop", *options.split(), tmp_path / "results.json"]
+    output = subprocess.check_output(command, text=True)
     assert json.loads((tmp_path / "results.json").read_text()) == [
         {"task": "memory", "variant": variant, "seed": 3, "success": 0} for variant in ("base", "full")
     ]
-    assert "AUROC" in said
+    assert "AUROC" in output

@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 
 from evoscene_demo.cli import app
 from evoscene_demo.commands import run_command
-from evoscene_demo.summary import summarise, verdict
-from evoscene_demo.tour import claim
+from evoscene_demo.tour.steps import prepare_folder
+from evoscene_demo.tour.summary import summarise, verdict
 from evoscene_schemas.errors import EvoSceneError
 
 
@@ -37,10 +37,10 @@ def test_the_summary_owns_up_to_a_policy_that_fails():
 
 
 def test_running_again_replaces_only_the_demos_own_folders(tmp_path):
-    for part in claim(tmp_path):
+    for part in prepare_folder(tmp_path):
         (part / "old").mkdir(parents=True)
     (tmp_path / "notes.txt").write_text("mine")
-    assert not any(part.exists() for part in claim(tmp_path))
+    assert not any(part.exists() for part in prepare_folder(tmp_path))
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 

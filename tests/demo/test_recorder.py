@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from evoscene_demo.recorder import record
-from evoscene_demo.tasks import GoAround
+from evoscene_demo.world.recorder import record
+from evoscene_demo.world.tasks import GoAround
 
 SEED = 3
 

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from evoscene_demo.arm import Arm
-from evoscene_demo.expert import demonstrate
-from evoscene_demo.tasks import GoAround, HideAndSeek
-from evoscene_demo.views import cameras, render
-from evoscene_demo.world import SPACING
+from evoscene_demo.world.arm import Arm
+from evoscene_demo.world.expert import demonstrate
+from evoscene_demo.world.tabletop import SPACING
+from evoscene_demo.world.tasks import GoAround, HideAndSeek
+from evoscene_demo.world.views import cameras, render
 
 
 def test_an_arm_at_zero_lies_straight_out():

@@ -1,1 +1,4 @@
-"""The closed-loop benchmark: record, build, train, export, serve and roll out. See docs/closed-loop.md."""
+"""The closed-loop benchmark, which trains small policies and measures them in the simulator.
+
+Start with `benchmark.py`. docs/closed-loop.md explains the tasks and gives the results.
+"""

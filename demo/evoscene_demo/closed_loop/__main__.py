@@ -1,4 +1,4 @@
-"""`python -m evoscene_demo.closed_loop`."""
+"""The command `python -m evoscene_demo.closed_loop`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -29,9 +29,9 @@ def main(
     with plain_errors():
         trials = plan_trials(seeds, tasks, variants)
 
-        from evoscene_demo.closed_loop.benchmark import benchmark  # Imported late to keep --help quick.
+        from evoscene_demo.closed_loop.benchmark import run_benchmark  # Imported late to keep --help quick.
 
-        benchmark(trials, Sizes(episodes, steps, layouts), out, work)
+        run_benchmark(trials, Sizes(episodes, steps, layouts), out, work)
 
 
 if __name__ == "__main__":

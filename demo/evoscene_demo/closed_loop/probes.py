@@ -1,4 +1,4 @@
-"""What is measured through a served policy. Each function gives one entry per unseen layout."""
+"""The measurements that are made through a served policy. Each gives one entry per unseen layout."""
 
 from collections.abc import Callable
 from itertools import islice
@@ -6,68 +6,102 @@ from itertools import islice
 import numpy as np
 
 from evoscene_client import Client
-from evoscene_demo.expert import demonstrate
-from evoscene_demo.rollout import ask, move, play
-from evoscene_demo.tasks import HideAndSeek
-from evoscene_demo.world import SPACING, World
+from evoscene_demo.rollout import ask_policy, move_right_arm, play
+from evoscene_demo.world.expert import demonstrate
+from evoscene_demo.world.tabletop import SPACING, World
+from evoscene_demo.world.tasks import HideAndSeek
 
-ROUNDS, ROUND_CHUNKS = 5, 6  # 30 chunks.
-PUSH = 0.06  # Metres.
+ROUNDS = 5
+CHUNKS_PER_ROUND = 6
+PUSH_METRES = 0.06
 
 
 def roll_out(client: Client, task: Callable[[int], World], layouts: range, carry_prior: bool) -> dict[str, list[bool]]:
-    """`covered` tells a policy that cannot move from one that cannot remember."""
-    found: dict[str, list[bool]] = {"success": [], "covered": []}
+    """Plays each layout once, and records whether the policy succeeded and whether it covered the block.
+
+    `covered` tells a policy that cannot move from one that cannot remember.
+    """
+    success = []
+    covered = []
     for seed in layouts:
         world = task(seed)
-        steps = play(client, world, seed, carry_prior)
-        covered = [isinstance(world, HideAndSeek) and world.covered for _ in steps]
-        found["success"].append(bool(world.succeeded))
-        found["covered"].append(any(covered))
-    return found
+        was_covered = False
+        for _ in play(client, world, seed, carry_prior):
+            if isinstance(world, HideAndSeek) and world.covered:
+                was_covered = True
+        success.append(bool(world.succeeded))
+        covered.append(was_covered)
+    return {"success": success, "covered": covered}
 
 
 def drift(client: Client, layouts: range) -> dict[str, list[list[float]]]:
-    """The expert repeats the memory task, and the policy is asked at each chunk. Gives each chunk's action error.
+    """Measures the policy's action error at each chunk, while the expert repeats the memory task.
 
-    `carried` has all 30 chunks. The others go through the last round again: `restarted` with a
-    prior that begins fresh there, and `reset` with a fresh one at every chunk.
+    `carried` has all 30 chunks. The other two have only the last round: `restarted` with a prior
+    that begins fresh there, and `reset` with a fresh prior at every chunk.
     """
-    found: dict[str, list[list[float]]] = {"carried": [], "restarted": [], "reset": []}
-    last = (ROUNDS - 1) * ROUND_CHUNKS
+    last_round = (ROUNDS - 1) * CHUNKS_PER_ROUND
+    carried = []
+    restarted = []
+    reset = []
     for seed in layouts:
-        for name, errors in found.items():
-            world = HideAndSeek(seed)
-            client.reset(seed)
-            errors.append([])
-            for number, chunk in enumerate(demonstrate(world, ROUNDS)[:, 7:].reshape(-1, SPACING, 7)):
-                if name == "reset":
-                    client.reset()
-                if name == "carried" or number >= last:
-                    errors[-1].append(float(np.abs(ask(client, world).actions - chunk).mean()))
-                for action in chunk:
-                    move(world, action)
-    return found
+        carried.append(_action_errors(client, seed, first_chunk=0, carry_prior=True))
+        restarted.append(_action_errors(client, seed, first_chunk=last_round, carry_prior=True))
+        reset.append(_action_errors(client, seed, first_chunk=last_round, carry_prior=False))
+    return {"carried": carried, "restarted": restarted, "reset": reset}
 
 
 def disturbances(client: Client, layouts: range) -> dict[str, dict[str, list[float | None]]]:
-    """The mismatch of one chunk of a roll-out, with and without a disturbance just before it, all else being equal.
+    """Measures `scene_mismatch` at one chunk, with and without a disturbance just before that chunk.
 
-    `pushed`: before the second, third or fourth chunk, all on the table is pushed aside in a random direction.
-    `moved`: before the second chunk, the block changes places with another cup.
+    `pushed`: before the second, third or fourth chunk, all that stands on the table is pushed aside
+    in a random direction. `moved`: before the second chunk, the block changes places with another
+    cup. All else is equal in the calm and the disturbed roll-out.
     """
-    found: dict[str, dict[str, list[float | None]]] = {k: {"calm": [], "disturbed": []} for k in ("pushed", "moved")}
+    pushed: dict[str, list[float | None]] = {"calm": [], "disturbed": []}
+    moved: dict[str, list[float | None]] = {"calm": [], "disturbed": []}
     for seed in layouts:
         random = np.random.default_rng([seed, 1])
-        angle, chunks, further = random.uniform(0, 2 * np.pi), int(random.integers(1, 4)), int(random.integers(1, 4))
-        for kind, cases in found.items():
-            for case, scores in cases.items():
-                world = HideAndSeek(seed)
-                for _ in islice(play(client, world, seed), SPACING * (chunks if kind == "pushed" else 1)):
-                    pass
-                if case == "disturbed" and kind == "pushed":
-                    world.push_aside(PUSH * np.array([np.cos(angle), np.sin(angle), 0]))
-                elif case == "disturbed":
-                    world.move_block((world.place + further) % len(world.seats))
-                scores.append(ask(client, world).scene_mismatch)
-    return found
+        angle = random.uniform(0, 2 * np.pi)
+        chunks_before_push = int(random.integers(1, 4))
+        places_further = int(random.integers(1, 4))
+
+        world = _world_after(client, seed, chunks_before_push)
+        pushed["calm"].append(ask_policy(client, world).scene_mismatch)
+
+        world = _world_after(client, seed, chunks_before_push)
+        world.push_aside(PUSH_METRES * np.array([np.cos(angle), np.sin(angle), 0]))
+        pushed["disturbed"].append(ask_policy(client, world).scene_mismatch)
+
+        world = _world_after(client, seed, chunks=1)
+        moved["calm"].append(ask_policy(client, world).scene_mismatch)
+
+        world = _world_after(client, seed, chunks=1)
+        world.move_block((world.place + places_further) % len(world.seats))
+        moved["disturbed"].append(ask_policy(client, world).scene_mismatch)
+    return {"pushed": pushed, "moved": moved}
+
+
+def _action_errors(client: Client, seed: int, first_chunk: int, carry_prior: bool) -> list[float]:
+    """Lets the expert act, and compares the policy's actions with the expert's from `first_chunk` on."""
+    world = HideAndSeek(seed)
+    client.reset(seed)
+    right_arm_actions = demonstrate(world, ROUNDS)[:, 7:]
+    errors = []
+    for number, chunk in enumerate(right_arm_actions.reshape(-1, SPACING, 7)):
+        if not carry_prior:
+            client.reset()
+        if number >= first_chunk:
+            predicted = ask_policy(client, world).actions
+            errors.append(float(np.abs(predicted - chunk).mean()))
+        for action in chunk:
+            move_right_arm(world, action)
+    return errors
+
+
+def _world_after(client: Client, seed: int, chunks: int) -> HideAndSeek:
+    """Starts the memory task afresh, and lets the policy play so many chunks."""
+    world = HideAndSeek(seed)
+    for _ in islice(play(client, world, seed), SPACING * chunks):
+        pass
+    return world

@@ -1,4 +1,4 @@
-"""The demo's last words: what the five losses did, how the policy fared, and how to do the same on real data."""
+"""What the demo prints at its end: the five losses, the policy's score, and the next steps."""
 
 import json
 from collections.abc import Sequence
@@ -23,28 +23,31 @@ well the method does. On your own episodes, with Pi3 and LingBot-Depth (a GPU is
 
 
 def summarise(metrics: Path) -> str:
+    """Makes a table of each loss at the start and the end of training, from a run's metrics.jsonl."""
     steps = [json.loads(line) for line in metrics.read_text().splitlines() if line.strip()]
     lines = [f"  {'loss':<10}{'before':>9}{'after':>9}{'change':>8}"]
     for term, meaning in TERMS.items():
+        key = f"loss/{term}"
         # A step whose chunks all start off the teachers' stride has no target for some terms.
-        values = [step[f"loss/{term}"] for step in steps if step.get(f"loss/{term}") is not None]
+        values = [step[key] for step in steps if step.get(key) is not None]
         lines.append(f"  {term:<10}{_before_and_after(values):>26}   {meaning}")
     return "\n".join(lines)
 
 
 def verdict(outcomes: Sequence[bool]) -> str:
-    count = (
-        f"The policy gripped the block without touching the post on {sum(outcomes)} of {len(outcomes)} unseen layouts."
-    )
-    if 2 * sum(outcomes) > len(outcomes):
-        return count
-    return f"{count} So short a run has not learned the task: give it more --episodes and --steps."
+    """Says how often the policy succeeded, and adds advice unless it did so on most layouts."""
+    successes = sum(outcomes)
+    score = f"The policy gripped the block without touching the post on {successes} of {len(outcomes)} unseen layouts."
+    if 2 * successes > len(outcomes):
+        return score
+    return f"{score} So short a run has not learned the task: give it more --episodes and --steps."
 
 
 def _before_and_after(values: list[float]) -> str:
     window = min(WINDOW, len(values) // 2)
-    if not window:
+    if window == 0:
         return "too few steps"
-    before, after = fmean(values[:window]), fmean(values[-window:])
-    change = f"{after / before - 1:+.0%}" if before else ""
+    before = fmean(values[:window])
+    after = fmean(values[-window:])
+    change = f"{after / before - 1:+.0%}" if before != 0 else ""
     return f"{before:9.4f}{after:9.4f}{change:>8}"

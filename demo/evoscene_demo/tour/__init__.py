@@ -1,0 +1,1 @@
+"""What `evoscene-demo` does: record, build, train, export, serve and roll out. Start with `steps.py`."""
