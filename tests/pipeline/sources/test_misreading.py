@@ -133,6 +133,14 @@ def test_timed_texts_may_give_their_times_as_strings_or_not_at_all(v2, out):
     assert texts(v2, out, "subtask") == ["a", "b"]
 
 
+def test_a_style_with_no_sound_timestamp_is_left_out(v2, out):
+    timed = [{"style": "subtask", "content": "a", "timestamp": "soon"}]
+    for number in range(3):
+        edit_parquet(data_file(v2, number), language_persistent=[timed] * 6)
+    assert "'soon' is not a number" in refused(v2, out, "--instruction", "subtask")
+    assert len(build(v2, out).episodes) == 3
+
+
 @pytest.mark.parametrize(
     "splits",
     [

@@ -65,7 +65,8 @@ def _timed_texts(entries: Sequence[Any], seconds: Float[np.ndarray, " rows"]) ->
         match entry:
             case {"style": str(style), "content": str(content)} if style and content:
                 try:
-                    by_style[style].append((as_number(entry.get("timestamp")) or 0, content))
+                    start = as_number(entry.get("timestamp")) or 0
+                    by_style[style].append((start, content))
                 except ValueError as error:
                     faults[style] = f"a timestamp of {style} in {TIMED} is faulty: {error}. Give it in seconds"
     found = Texts()
