@@ -19,7 +19,7 @@ from testkit import sources
 )
 def test_decoding_can_start_at_any_frame(name, codec, options, tmp_path):
     sources.write_video(tmp_path / name, map(sources.numbered_frame, range(45)), codec=codec, options=options)
-    assert len(video.timeline(tmp_path / name, exact=False).ticks) == 45
+    assert len(video.read_timeline(tmp_path / name, exact=False).ticks) == 45
     for start in range(44):
         frames = video.decode(tmp_path / name, np.array([start, start, start + 1]), "rgb24")
         square = (frame.transpose(2, 0, 1)[:, :, np.arange(48) * 4 // 3] for frame in frames)
@@ -33,4 +33,4 @@ def test_too_large_a_video_is_refused_before_any_frame_is_decoded(name, codec, t
     sources.write_video(tmp_path / name, map(sources.numbered_frame, range(3)), codec=codec)
     monkeypatch.setattr(recording, "MAX_PIXELS", 1000)
     with pytest.raises(recording.BadInput, match="has images of 64x48"):
-        video.timeline(tmp_path / name, exact=False)
+        video.read_timeline(tmp_path / name, exact=False)

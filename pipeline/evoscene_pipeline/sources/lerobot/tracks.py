@@ -37,7 +37,7 @@ class Video:
         return (self.clip.path,)
 
     def check(self) -> str | None:
-        is_turned = video.timeline(self.clip.path, exact=False).turn != video.Turn()
+        is_turned = video.read_timeline(self.clip.path, exact=False).orientation != video.Orientation()
         remarks = ["turned upright, as its rotation says"] * is_turned
         if self._pairing().by_time:
             remarks.append("paired with the rows by their timestamps")
@@ -53,10 +53,10 @@ class Video:
         """Reads the whole file only if the times of its frames matter."""
         if not exact:
             with suppress(BadInput):
-                quick = pair(self.key, self.clip, video.timeline(self.clip.path, exact=False).seconds, self.clock)
+                quick = pair(self.key, self.clip, video.read_timeline(self.clip.path, exact=False).seconds, self.clock)
                 if not quick.by_time:
                     return quick
-        return pair(self.key, self.clip, video.timeline(self.clip.path, exact=True).seconds, self.clock)
+        return pair(self.key, self.clip, video.read_timeline(self.clip.path, exact=True).seconds, self.clock)
 
     def _metres(self, codes: np.ndarray) -> Float[np.ndarray, "height width"]:
         if codes.dtype != np.uint16 or codes.ndim != 2 or codes.max() > TOP_DEPTH_CODE:

@@ -77,7 +77,7 @@ def _check_not_renumbered(
 
 def _frames(path: Path) -> int | None:
     with suppress(BadInput):  # Opening its episode reports that.
-        return len(video.timeline(path, exact=False).seconds)
+        return len(video.read_timeline(path, exact=False).seconds)
     return None
 
 

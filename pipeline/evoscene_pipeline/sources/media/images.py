@@ -1,4 +1,7 @@
-"""Single images: JPEG, PNG, TIFF, WebP and plain arrays."""
+"""Decodes single images: JPEG, PNG, TIFF, WebP and plain arrays.
+
+The `path` and `row` that these functions take are only for error messages.
+"""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -11,11 +14,15 @@ from PIL import Image, ImageOps
 
 from evoscene_pipeline.sources.recording import BadInput, check_size, unreadable
 
-ROUNDING = 0.02  # Of white. Resizing in floats overshoots a little.
+# How far a pixel may lie outside black to white, as a share of white. Resizing in floats overshoots a little.
+OVERSHOOT = 0.02
+CHANNEL_COUNTS = (1, 3, 4)  # Grey, RGB and RGBA.
+
+RgbImage = UInt8[np.ndarray, "height width 3"]
 
 
 def open_image(path: Path, encoded: bytes, row: int) -> Image.Image:
-    """Reads only the header. `path` and `row` are for messages."""
+    """Reads the header of an encoded image and checks its size, without decoding any pixels."""
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             image = Image.open(BytesIO(encoded), formats=["JPEG", "PNG", "TIFF", "WEBP"])
@@ -28,6 +35,7 @@ def open_image(path: Path, encoded: bytes, row: int) -> Image.Image:
 
 
 def to_array(path: Path, image: Image.Image, row: int) -> np.ndarray:
+    """Decodes an opened image and sets it upright. The pixels keep their stored type."""
     try:
         image.load()
         if "exif" in image.info:
@@ -37,41 +45,73 @@ def to_array(path: Path, image: Image.Image, row: int) -> np.ndarray:
     return np.asarray(image)
 
 
-def to_rgb(path: Path, image: Image.Image, row: int) -> UInt8[np.ndarray, "height width 3"]:
+def to_rgb(path: Path, image: Image.Image, row: int) -> RgbImage:
+    """Decodes an opened image as RGB, and refuses a depth map."""
     pixels = to_array(path, image, row)
     if pixels.dtype != np.uint8:
         raise BadInput(f"{path} has {pixels.dtype} pixels at row {row}, which is depth and not colour. Use --camera")
-    return pixels if image.mode == "RGB" else np.asarray(image.convert("RGB"))
+    if image.mode == "RGB":
+        return pixels
+    return np.asarray(image.convert("RGB"))
 
 
 def check_array(path: Path, dtype: np.dtype, shape: tuple[int, ...]) -> None:
     """Refuses an array that cannot be a colour image."""
-    has_channels = len(shape) == 2 or (len(shape) == 3 and {shape[0], shape[2]} & {1, 3, 4})
-    if not has_channels or dtype.kind not in "uif" or dtype == np.uint16:
+    has_channels = len(shape) == 3 and (shape[0] in CHANNEL_COUNTS or shape[2] in CHANNEL_COUNTS)
+    has_image_shape = len(shape) == 2 or has_channels
+    has_colour_type = dtype.kind in "uif" and dtype != np.uint16  # 16 bits mean depth.
+    if not has_image_shape or not has_colour_type:
         raise BadInput(f"{path} has images of type {dtype} and shape {shape}, which is not colour. Use --camera")
-    check_size(path, *sorted(shape)[-2:])
+    check_array_size(path, shape)
+
+
+def check_array_size(path: Path, shape: tuple[int, ...]) -> None:
+    """Refuses an array with too many pixels, whether its channels come first or last."""
+    height, width = sorted(shape)[-2:]
+    check_size(path, height, width)
 
 
 def from_arrays(
-    path: Path, frames: Iterable[np.ndarray], rows: int, frame_at: Callable[[int], np.ndarray]
-) -> Iterator[UInt8[np.ndarray, "height width 3"]]:
-    """Images that were stored as plain numbers, with their channels first or last.
+    path: Path, frames: Iterable[np.ndarray], length: int, frame_at: Callable[[int], np.ndarray]
+) -> Iterator[RgbImage]:
+    """Converts images that were stored as plain numbers to RGB.
 
-    Floats run to 1 or to 255. A dark frame cannot tell which, so that is settled once, from the episode's `rows`.
+    Floats run to 1 or to 255, and a dark frame cannot tell which. So that is settled once for the
+    whole episode, which has `length` rows and whose frames `frame_at` reads.
     """
     white = None
     for pixels in frames:
         check_array(path, pixels.dtype, pixels.shape)
         if pixels.dtype != np.uint8:
             if white is None:
-                brightest = max(frame_at(row).max() for row in (0, rows // 2, rows - 1))
-                white = 1 if pixels.dtype.kind == "f" and brightest <= 1 + ROUNDING else 255
-            if not -ROUNDING <= pixels.min() / white <= pixels.max() / white <= 1 + ROUNDING:
-                raise BadInput(
-                    f"{path} has pixels from {pixels.min():.3g} to {pixels.max():.3g}. Save the images from 0 to 1 "
-                    "or from 0 to 255, with no normalisation"
-                )
-            pixels = np.rint(pixels * (255 / white)).clip(0, 255).astype(np.uint8)
-        pixels = np.atleast_3d(pixels)
-        pixels = pixels if pixels.shape[2] in (1, 3, 4) else pixels.transpose(1, 2, 0)
-        yield pixels.repeat(3, axis=2) if pixels.shape[2] == 1 else pixels[..., :3]
+                white = _white_level(pixels.dtype, length, frame_at)
+            pixels = _to_uint8(path, pixels, white)
+        yield _with_three_channels_last(pixels)
+
+
+def _white_level(dtype: np.dtype, length: int, frame_at: Callable[[int], np.ndarray]) -> int:
+    sampled_rows = (0, length // 2, length - 1)
+    brightest = max(frame_at(row).max() for row in sampled_rows)
+    if dtype.kind == "f" and brightest <= 1 + OVERSHOOT:
+        return 1
+    return 255
+
+
+def _to_uint8(path: Path, pixels: np.ndarray, white: int) -> np.ndarray:
+    darkest = pixels.min()
+    brightest = pixels.max()
+    if not -OVERSHOOT <= darkest / white <= brightest / white <= 1 + OVERSHOOT:
+        raise BadInput(
+            f"{path} has pixels from {darkest:.3g} to {brightest:.3g}. Save the images from 0 to 1 "
+            "or from 0 to 255, with no normalisation"
+        )
+    return np.rint(pixels * (255 / white)).clip(0, 255).astype(np.uint8)
+
+
+def _with_three_channels_last(pixels: np.ndarray) -> RgbImage:
+    pixels = np.atleast_3d(pixels)
+    if pixels.shape[2] not in CHANNEL_COUNTS:
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.shape[2] == 1:
+        return pixels.repeat(3, axis=2)
+    return pixels[..., :3]

@@ -1,4 +1,4 @@
-"""JSON and JSON Lines metadata, as editors and other systems save it."""
+"""Reads JSON and JSON Lines metadata, in the various ways that editors and other systems save it."""
 
 import json
 import math
@@ -10,42 +10,52 @@ from evoscene_pipeline.sources.recording import BadInput, reading, unreadable
 
 
 def read_json(path: Path) -> Any:
-    return _parse(path, _text(path), first_line=1)
+    """Reads a JSON file, and names the line of any mistake in it."""
+    return _parse(path, _read_text(path), first_line=1)
 
 
-def read_lines[T](path: Path, take: Callable[[Any], T]) -> list[T]:
-    """`take` picks what is needed from each line's object."""
-    taken = []
+def read_lines[T](path: Path, convert: Callable[[Any], T]) -> list[T]:
+    """Reads a JSON Lines file, and passes the object on each line through `convert`."""
     # Not `splitlines`, which also splits at characters that JSON allows inside a string.
-    for number, line in enumerate(_text(path).split("\n"), start=1):
+    lines = _read_text(path).split("\n")
+    records = []
+    for number, line in enumerate(lines, start=1):
         if not line.strip():
             continue
         try:
-            taken.append(take(_parse(path, line, number)))
+            parsed = _parse(path, line, first_line=number)
+            records.append(convert(parsed))
         except (KeyError, TypeError, ValueError) as error:
             raise BadInput(f"{path}, line {number}: a field is missing or has the wrong type ({error})") from None
-    return taken
+    return records
 
 
 def as_number(cell: Any) -> float | None:
-    """Writers also save a number as a string or in a list of one, and a missing one as NaN."""
+    """Converts a cell of metadata to a number, or to None if it is missing.
+
+    Writers also save a number as a string or in a list of one, and a missing number as NaN.
+    Anything else raises `ValueError`.
+    """
     if isinstance(cell, list) and len(cell) == 1:
-        (cell,) = cell
+        cell = cell[0]
+    if cell is None:
+        return None
     try:
-        number = math.nan if cell is None else float(cell)
+        number = float(cell)
     except (TypeError, ValueError):
         raise ValueError(f"{cell!r} is not a number") from None
     return number if math.isfinite(number) else None
 
 
 def as_index(cell: Any) -> int:
+    """Converts a cell of metadata to a whole number, or raises `ValueError`."""
     number = as_number(cell)
     if number is None or not number.is_integer():
         raise ValueError(f"{cell!r} is not a whole number")
     return int(number)
 
 
-def _text(path: Path) -> str:
+def _read_text(path: Path) -> str:
     with reading(path):
         try:
             return path.read_text(encoding="utf-8-sig")

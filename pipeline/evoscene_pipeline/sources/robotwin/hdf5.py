@@ -1,23 +1,17 @@
-"""RoboTwin 2.0 HDF5 files: the classic layout, the 2026 one, and the ALOHA-style files that its converters make."""
+"""Finds and opens RoboTwin 2.0 HDF5 files, each of which holds one episode."""
 
-import json
-import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import filterfalse
 from pathlib import Path, PurePosixPath
 
 import h5py
 import numpy as np
 
-from evoscene_pipeline.sources.media.json_files import read_json
-from evoscene_pipeline.sources.names import Shows, array_shows, camera_doubts, camera_shows
+from evoscene_pipeline.sources.names import camera_doubts
 from evoscene_pipeline.sources.recording import (
-    MAX_SIGNAL_WIDTH,
-    BadInput,
     Dataset,
     EpisodeRef,
     Place,
@@ -25,263 +19,215 @@ from evoscene_pipeline.sources.recording import (
     Track,
     as_signal,
     check_length,
-    dimensions,
     is_blank,
-    numbered,
     reading,
-    task_from_name,
 )
+from evoscene_pipeline.sources.robotwin.conventions import (
+    ACTION,
+    BASE_ACTION,
+    ROWS_PER_SECOND,
+    STATE,
+    Matrix,
+    describe_signals,
+    is_signal_array,
+    robot_from_folder,
+    task_from_folder,
+)
+from evoscene_pipeline.sources.robotwin.layouts import TASK_KEYS, Layout, read_layout
 from evoscene_pipeline.sources.robotwin.tracks import Hdf5Depth, Hdf5Images
 from evoscene_pipeline.utils.selection import episode_number
 from evoscene_schemas.format.members import PHRASING_SEPARATOR, Rows
-from evoscene_schemas.format.robot import Signals
 
 FORMAT = "RoboTwin HDF5"
-ROWS_PER_SECOND = 250 / 15  # Every 15th physics step. The 15, 30 and 50 found in its files are only labels.
-STATE, ACTION = "observation.state", "action"  # As its LeRobot export names them, so that all its formats mix.
-BASE_ACTION = "base_action"  # Mobile ALOHA's linear and angular velocity.
-ALOHA_JOINTS = 6
-LONGEST_TEXT = 1 << 16  # Bytes in one value. More is an encoded image or a scene's description.
-_ROBOTS = re.compile(
-    r"(aloha[-_]agilex|arx[-_]x5|franka|piper|ur5)(?:[-_](?:panda|wsg))?(?:_(?:clean|randomized)_\d+)?", re.IGNORECASE
-)
+MAX_TEXT_BYTES = 1 << 16  # In one value. More is an encoded image or a scene's description.
 _SUFFIXES = (".hdf5", ".h5")
-_OPENCV_DOUBT = (
+_RED_BLUE_DOUBT = (
     "Mobile ALOHA's recorder writes its JPEGs with red and blue exchanged, and its forks may not. Pass "
     "--red-blue swap for the original or --red-blue keep, and check a few episodes with `inspect --html`"
 )
-_TASK_KEYS = ("instructions", "instruction", "language_instruction", "language_raw")
 
 
 def find(place: Place) -> Dataset | None:
-    is_whole, strays = place.path.is_dir() and episode_number(place.path.name) is None, {}
+    """Lists the episodes in an HDF5 file or a folder of them. Returns None if `place` is neither."""
     if place.path.is_file():
-        if place.path.suffix.lower() not in _SUFFIXES:
-            return None
-        if episode_number(place.path.name) is None:  # With no number, it is a dataset of its own.
-            entry = EpisodeRef(0, partial(_open, place.path, place.label.parent))
-            return Dataset(place=place, format=FORMAT, entries=[entry], name_parts=2)
-        files, place = [place.path], Place(place.path.parent, place.label.parent)
-    else:
-        own_folders = [path for path in place.path.glob("*/") if episode_number(path.name) is not None]
-        found = (path for folder in (place.path, place.path / "data", *own_folders) for path in folder.glob("[!.]*"))
-        hdf5 = [path for path in found if path.suffix.lower() in _SUFFIXES]
-        files = [path for path in hdf5 if episode_number(path.name) is not None]
-        for path in sorted(set(hdf5) - set(files)):
-            if re.search(r"\d|episode", path.stem, re.IGNORECASE):
-                strays[place / str(path.relative_to(place.path))] = (
-                    f"{path} lies among episodes, but is not named like one. Rename it to episodeN{path.suffix}, with "
-                    "a free N, or move it away"
-                )
-    if not files:
+        return _find_in_file(place)
+    return _find_in_folder(place)
+
+
+def _find_in_file(place: Place) -> Dataset | None:
+    if place.path.suffix.lower() not in _SUFFIXES:
         return None
-    if place.path.name == "data" or episode_number(place.path.name) is not None:
-        place = Place(place.path.parent, place.label.parent)  # The same name, wherever in the tree the user points.
-    entries = [EpisodeRef(episode_number(path.name) or 0, partial(_open, path, place.label), path) for path in files]
-    return Dataset(place=place, format=FORMAT, entries=entries, name_parts=2, is_whole=is_whole, strays=strays)
+    if not _is_named_as_episode(place.path):  # With no number, it is a dataset of its own.
+        episode = EpisodeRef(0, partial(_open_episode, place.path, place.label.parent))
+        return Dataset(place=place, format=FORMAT, entries=[episode], name_parts=2)
+    return _make_dataset(_parent(place), [place.path], is_whole=False, strays={})
 
 
-def equal_arms(joints: np.ndarray) -> list[int] | None:
-    """For a file that is known to hold two arms with a gripper each, and does not say how long they are."""
-    return None if joints.shape[1] % 2 else [joints.shape[1] // 2 - 1] * 2
+def _find_in_folder(place: Place) -> Dataset | None:
+    hdf5_files = _list_hdf5_files(place.path)
+    episode_files = [path for path in hdf5_files if _is_named_as_episode(path)]
+    if not episode_files:
+        return None
+    strays = {}
+    for path in sorted(set(hdf5_files) - set(episode_files)):
+        if re.search(r"\d|episode", path.stem, re.IGNORECASE):
+            strays[place / str(path.relative_to(place.path))] = (
+                f"{path} lies among episodes, but is not named like one. Rename it to episodeN{path.suffix}, with "
+                "a free N, or move it away"
+            )
+    is_whole = not _is_named_as_episode(place.path)
+    return _make_dataset(place, episode_files, is_whole, strays)
 
 
-def describe_signals(signals: dict[str, np.ndarray], arms: Sequence[int] | None, by_robotwin: bool) -> Signals:
-    """`arms` has the joints of the left and of the right arm, each of which is followed by its gripper."""
-    sides = zip(("left", "right"), arms or (), strict=False)
-    limbs = tuple(name for side, joints in sides for name in (*numbered(f"{side}_arm", joints), f"{side}_gripper"))
-    described = {}
-    for key, values in signals.items():
-        width = values.shape[1]
-        names = limbs if key in (STATE, ACTION) and len(limbs) == width else numbered(key, width)
-        if by_robotwin:  # It records only targets and poses.
-            described[key] = dimensions(key, names, ("position",) * width, "RoboTwin's format")
-        elif key == BASE_ACTION:
-            described[key] = dimensions(key, names, ("velocity",) * width, "Mobile ALOHA's format")
-        else:
-            described[key] = dimensions(key, names)
-    return described
+def _list_hdf5_files(root: Path) -> list[Path]:
+    """Looks in the folder itself, in its `data` folder, and in folders that each hold one episode."""
+    episode_folders = [path for path in root.glob("*/") if _is_named_as_episode(path)]
+    files = []
+    for folder in (root, root / "data", *episode_folders):
+        for path in folder.glob("[!.]*"):
+            if path.suffix.lower() in _SUFFIXES:
+                files.append(path)
+    return files
 
 
-def task_of(label: PurePosixPath) -> str:
-    """From `<task>/<config>`, `sim-<task>/<config>-<n>` or `<task>-<config>-<n>`."""
-    if (converted := re.fullmatch(r"(.+)-\w+-\d+(\.zarr)?", label.name)) and not label.parent.name.startswith("sim-"):
-        return task_from_name(converted[1])
-    is_config = re.match(r"demo_|.*-\d+$", label.name) or _ROBOTS.fullmatch(label.name)
-    return task_from_name(label.parent.name.removeprefix("sim-") if is_config else label.name.removesuffix(".zarr"))
+def _make_dataset(folder: Place, files: list[Path], is_whole: bool, strays: dict[Place, str]) -> Dataset:
+    if folder.path.name == "data" or _is_named_as_episode(folder.path):
+        folder = _parent(folder)  # The dataset gets the same name, wherever in the tree the user points.
+    episodes = []
+    for path in files:
+        number = episode_number(path.name) or 0
+        episodes.append(EpisodeRef(number, partial(_open_episode, path, folder.label), path))
+    return Dataset(place=folder, format=FORMAT, entries=episodes, name_parts=2, is_whole=is_whole, strays=strays)
 
 
-@dataclass(frozen=True)
-class _Layout:
-    state: np.ndarray
-    action: np.ndarray
-    arms: Sequence[int] | None
-    cameras: dict[str, tuple[str, str | None]]  # The keys of each camera's colour and depth.
-    stored_rows: int  # One more than there are actions, in the classic layout.
-    instructions: dict[str, list[str]]
-    written_by_robotwin: bool = True
-    shown: dict[str, Shows] = field(default_factory=dict)  # Where the layout does not say which arrays are colour.
+def _is_named_as_episode(path: Path) -> bool:
+    return episode_number(path.name) is not None
 
 
-def _open(path: Path, label: PurePosixPath) -> Recording:
+def _parent(place: Place) -> Place:
+    return Place(place.path.parent, place.label.parent)
+
+
+@dataclass
+class _Columns:
+    """Holds the arrays of a file that are not images, by their keys."""
+
+    numbers: dict[str, Matrix] = field(default_factory=dict)
+    texts: dict[str, Sequence[str]] = field(default_factory=dict)
+    faults: dict[str, str] = field(default_factory=dict)  # Why an array cannot be a signal.
+
+
+def _open_episode(path: Path, folder_label: PurePosixPath) -> Recording:
     with reading(path), h5py.File(path, locking=False) as file:
-        if "joint_action" in file:
-            layout = _classic(path, file)
-        elif "vision" in file:
-            layout = _from_2026(path, file)
-        elif "observations" in file:
-            layout = _aloha_style(path, file)
-        else:
-            raise BadInput(f"{path} is in none of RoboTwin's layouts: its groups are {', '.join(file) or 'none'}")
-        length, is_compressed_aloha = len(layout.action), "compress_len" in file and not layout.written_by_robotwin
+        layout = read_layout(path, file)
+        length = len(layout.action)
+        is_compressed_aloha = "compress_len" in file and not layout.written_by_robotwin
         check_length(path, length)
-        signals = {STATE: layout.state, ACTION: layout.action}
-        numbers, other_texts, faults = _columns(file, layout)
-        for key, values in numbers.items():
-            signals.setdefault(key, values[:length])
-            if layout.stored_rows > length and not key.startswith("observation/"):
-                signals[f"next/{key}"] = values[1:]  # So that any of them can be chosen as the action.
-        faults = {key: cause for key, cause in faults.items() if key not in signals}
-        cameras: dict[str, Track] = {}
-        depths: dict[str, Track] = {}
-        for camera, (colour, depth) in layout.cameras.items():
-            cameras[camera] = Hdf5Images(path, file[colour], layout.stored_rows, layout.written_by_robotwin)
-            if depth and depth in file:
-                depths[camera] = Hdf5Depth(path, file[depth], layout.stored_rows)
+        columns = _read_columns(file, layout)
+        cameras, depths = _make_tracks(path, file, layout)
 
-    wordings = {key: dict.fromkeys(filterfalse(is_blank, texts)) for key, texts in layout.instructions.items()}
-    texts = {key: PHRASING_SEPARATOR.join(found) for key, found in wordings.items() if found}
-    columns = {key: [text] * length for key, text in ({"task": task_of(label)} | texts).items()}
-    # A text that changes from row to row is no list of wordings.
-    by_row = [found for key, found in other_texts.items() if key in _TASK_KEYS and 1 < len(set(found)) < length]
-    robot, is_mobile = _ROBOTS.fullmatch(label.name), BASE_ACTION in (*signals, *faults)
-    doubts, spare = camera_doubts(layout.shown)
+    signals = _collect_signals(layout, columns.numbers)
+    faults = {key: cause for key, cause in columns.faults.items() if key not in signals}
+    is_mobile = BASE_ACTION in signals or BASE_ACTION in faults
+
+    instructions = _join_wordings(layout.instructions)
+    notes: tuple[str, ...] = ()
+    if "task" not in instructions:
+        folder_task = task_from_folder(folder_label)
+        instructions = {"task": folder_task} | instructions
+        notes = (f"no instruction, so the folder's name is used: {folder_task!r}",)
+    texts = _collect_texts(instructions, columns.texts, length)
+
+    doubts, spare_cameras = camera_doubts(layout.camera_contents)
+    if is_compressed_aloha:
+        doubts["red_blue"] = _RED_BLUE_DOUBT
     return Recording(
         file=path,
-        rows=Rows(
-            signals,
-            other_texts | columns | ({"task": by_row[0]} if by_row else {}),
-            np.ones(length, bool),
-        ),
-        dimensions=describe_signals(signals, layout.arms, layout.written_by_robotwin),
+        rows=Rows(signals, texts, np.ones(length, bool)),
+        dimensions=describe_signals(signals, layout.arm_joints, layout.written_by_robotwin),
         cameras=cameras,
         depths=depths,
         action=(ACTION, BASE_ACTION) if is_mobile else (),
-        robot=robot[1].lower().replace("_", "-") if robot else None,
+        robot=robot_from_folder(folder_label),
         faults=faults,
-        doubts=doubts | ({"red_blue": _OPENCV_DOUBT} if is_compressed_aloha else {}),
-        spare_cameras=spare,
+        doubts=doubts,
+        spare_cameras=spare_cameras,
         fps=ROWS_PER_SECOND if layout.written_by_robotwin else None,
-        notes=() if "task" in texts else (f"no instruction, so the folder's name is used: {task_of(label)!r}",),
+        notes=notes,
     )
 
 
-def _classic(path: Path, file: h5py.File) -> _Layout:
-    """There is no action array: the action at row t is the joints at row t + 1."""
-    group = file["joint_action"]
-    keys = [f"{side}_{part}" for side in ("left", "right") for part in ("arm", "gripper")]
-    parts = [_matrix(path, group[key]) for key in keys] if all(key in group for key in keys) else None
-    joints = _matrix(path, group["vector"]) if "vector" in group or not parts else np.concatenate(parts, axis=1)
-    seen = _instructions(path.parent.parent / "instructions" / f"{path.stem}.json", task="seen", unseen_task="unseen")
-    arms = [parts[0].shape[1], parts[2].shape[1]] if parts else equal_arms(joints)
-    return _Layout(joints[:-1], joints[1:], arms, _cameras(file, "observation", "rgb", "depth"), len(joints), seen)
+def _read_columns(file: h5py.File, layout: Layout) -> _Columns:
+    """Reads every array that has a few numbers or one text for each row."""
+    image_keys: set[str | None] = set()
+    for camera_keys in layout.cameras.values():
+        image_keys.update(camera_keys)
+    columns = _Columns()
 
-
-def _from_2026(path: Path, file: h5py.File) -> _Layout:
-    """Its actions are already shifted."""
-    keys = [f"{side}_{part}_joint_states" for side in ("left", "right") for part in ("arm", "ee")]
-    state, action = ([_matrix(path, file[group][key]) for key in keys] for group in ("state", "action"))
-    return _Layout(
-        np.concatenate(state, axis=1),
-        np.concatenate(action, axis=1),
-        [state[0].shape[1], state[2].shape[1]],
-        _cameras(file, "vision", "colors", "depths"),
-        len(action[0]),
-        _own_instructions(path, file),
-    )
-
-
-def _aloha_style(path: Path, file: h5py.File) -> _Layout:
-    group, action = file["observations"], _matrix(path, file["action"])
-    by_robotwin = "left_arm_dim" in group
-    arms = [int(np.ravel(group[f"{side}_arm_dim"])[0]) for side in ("left", "right")] if by_robotwin else None
-    has_both_wrists = {"cam_left_wrist", "cam_right_wrist"} <= group["images"].keys()
-    if not by_robotwin and has_both_wrists and equal_arms(action) == [ALOHA_JOINTS] * 2:
-        arms = equal_arms(action)
-    shown = {name: shows for name, array in group["images"].items() if (shows := _shows(array))}
-    cameras: dict[str, tuple[str, str | None]] = {
-        name: (f"observations/images/{name}", None) for name, shows in shown.items() if shows != "depth"
-    }
-    texts = _instructions(path.with_name("instructions.json"), task="instructions") or _own_instructions(path, file)
-    return _Layout(_matrix(path, group["qpos"]), action, arms, cameras, len(action), texts, by_robotwin, shown)
-
-
-def _shows(array: h5py.Dataset) -> Shows | None:
-    is_bytes = array.dtype.kind in "SOV" or array.dtype == np.uint8
-    if array.ndim < 3 and is_bytes:  # Encoded images.
-        return camera_shows(array.name, is_grey=False)
-    return array_shows(array.name, array.shape[1:], is_bytes)
-
-
-def _cameras(file: h5py.File, group: str, colour: str, depth: str) -> dict[str, tuple[str, str | None]]:
-    names = [name for name in file[group] if f"{group}/{name}/{colour}" in file]
-    return {name: (f"{group}/{name}/{colour}", f"{group}/{name}/{depth}") for name in names}
-
-
-def _instructions(path: Path, **keys: str) -> dict[str, list[str]]:
-    if not path.exists():  # RoboTwin writes no file when none of its templates fits.
-        return {}
-    with reading(path):
-        lists = read_json(path)
-        return {name: _strings(path, lists.get(key, [])) for name, key in keys.items()}
-
-
-def _own_instructions(path: Path, file: h5py.File) -> dict[str, list[str]]:
-    """Under any of its keys, the text may be plain, a JSON list or an array."""
-    for key in _TASK_KEYS:
-        value = file[key][()] if key in file else file.attrs.get(key)
-        if value is not None:
-            texts = [text.decode() if isinstance(text, bytes) else text for text in np.ravel(value).tolist()]
-            with suppress(ValueError, TypeError):
-                (only,) = texts
-                if isinstance(parsed := json.loads(only), list | str):
-                    return {"task": _strings(path, parsed)}
-            return {"task": _strings(path, texts)}
-    return {}
-
-
-def _strings(path: Path, texts: object) -> list[str]:
-    texts = [texts] if isinstance(texts, str) else texts
-    if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
-        raise BadInput(f"{path} has instructions that are not a list of strings")
-    return texts
-
-
-def _matrix(path: Path, array: h5py.Dataset) -> np.ndarray:
-    check_length(path, len(array))
-    if (width := math.prod(array.shape[1:])) > MAX_SIGNAL_WIDTH:
-        raise BadInput(f"{path} has {width:,} values a row in {array.name}, and the limit is {MAX_SIGNAL_WIDTH:,}")
-    return array[()].reshape(len(array), -1)
-
-
-def _columns(
-    file: h5py.File, layout: _Layout
-) -> tuple[dict[str, np.ndarray], dict[str, Sequence[str]], dict[str, str]]:
-    """Every array with a few numbers for each row, every text for each row, and why other numbers are no signal."""
-    rows, pictures = layout.stored_rows, {key for keys in layout.cameras.values() for key in keys}
-    numbers, texts, faults = {}, dict[str, Sequence[str]](), {}
-
-    def take(key: str, item: h5py.HLObject) -> None:
-        if key in pictures or not isinstance(item, h5py.Dataset) or not item.shape:
+    def read_array(key: str, item: h5py.HLObject) -> None:
+        if key in image_keys or not isinstance(item, h5py.Dataset) or not item.shape:
             return
-        if len(item) != rows:
-            faults[key] = f"has {len(item)} rows, and the joints have {rows}"
-        elif item.dtype.kind in "fiub" and 0 < math.prod(item.shape[1:]) <= MAX_SIGNAL_WIDTH:
-            numbers[key] = as_signal(item[()])
-        elif item.ndim == 1 and h5py.check_string_dtype(item.dtype) and item.dtype.itemsize <= LONGEST_TEXT:
-            with suppress(UnicodeDecodeError):  # Then it holds encoded images, and the first shows that.
-                item[0].decode()
-                texts[key] = [text.decode() for text in item[: len(layout.action)]]
+        if len(item) != layout.stored_rows:
+            columns.faults[key] = f"has {len(item)} rows, and the joints have {layout.stored_rows}"
+        elif is_signal_array(item.dtype, item.shape):
+            columns.numbers[key] = as_signal(item[()])
+        elif _may_hold_text(item):
+            with suppress(UnicodeDecodeError):
+                item[0].decode()  # Fails for encoded images, before all of them are read.
+                columns.texts[key] = [text.decode() for text in item[: len(layout.action)]]
 
-    file.visititems(take)
-    return numbers, texts, faults
+    file.visititems(read_array)
+    return columns
+
+
+def _may_hold_text(array: h5py.Dataset) -> bool:
+    is_string = h5py.check_string_dtype(array.dtype) is not None
+    return array.ndim == 1 and is_string and array.dtype.itemsize <= MAX_TEXT_BYTES
+
+
+def _make_tracks(path: Path, file: h5py.File, layout: Layout) -> tuple[dict[str, Track], dict[str, Track]]:
+    """Returns the colour tracks and the depth tracks, both by camera."""
+    colours: dict[str, Track] = {}
+    depths: dict[str, Track] = {}
+    for camera, keys in layout.cameras.items():
+        colours[camera] = Hdf5Images(path, file[keys.colour], layout.stored_rows, layout.written_by_robotwin)
+        if keys.depth and keys.depth in file:
+            depths[camera] = Hdf5Depth(path, file[keys.depth], layout.stored_rows)
+    return colours, depths
+
+
+def _collect_signals(layout: Layout, numbers: dict[str, Matrix]) -> dict[str, Matrix]:
+    """Returns the state, the action, and every other array cut to the rows that have an action."""
+    length = len(layout.action)
+    has_extra_row = layout.stored_rows > length
+    signals = {STATE: layout.state, ACTION: layout.action}
+    for key, values in numbers.items():
+        signals.setdefault(key, values[:length])
+        if has_extra_row and not key.startswith("observation/"):
+            signals[f"next/{key}"] = values[1:]  # So that any of them can be chosen as the action.
+    return signals
+
+
+def _join_wordings(instructions: dict[str, list[str]]) -> dict[str, str]:
+    """Joins the distinct wordings of each instruction, and drops an instruction that has none."""
+    joined = {}
+    for key, wordings in instructions.items():
+        distinct = [text for text in dict.fromkeys(wordings) if not is_blank(text)]
+        if distinct:
+            joined[key] = PHRASING_SEPARATOR.join(distinct)
+    return joined
+
+
+def _collect_texts(
+    instructions: dict[str, str], stored_texts: dict[str, Sequence[str]], length: int
+) -> dict[str, Sequence[str]]:
+    """Returns the file's own text columns, and a column for each instruction of the whole episode."""
+    texts = dict(stored_texts)
+    for key, instruction in instructions.items():
+        texts[key] = [instruction] * length
+    for key, column in stored_texts.items():
+        # A text that holds for some rows and then changes is each row's task, and no list of wordings.
+        if key in TASK_KEYS and 1 < len(set(column)) < length:
+            texts["task"] = column
+            break
+    return texts
