@@ -1,149 +1,240 @@
-"""An episode's part of LeRobot's Parquet files, as numbers and texts."""
+"""Reads an episode's part of LeRobot's Parquet files, as numbers and texts."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from jaxtyping import Int, Shaped
 
-from evoscene_pipeline.sources.lerobot.layout import Span
 from evoscene_pipeline.sources.lerobot.meta import Meta
+from evoscene_pipeline.sources.lerobot.spans import Span
 from evoscene_pipeline.sources.recording import MAX_FRAMES, MAX_SIGNAL_WIDTH, BadInput, check_length, reading
 from evoscene_schemas.format.members import PHRASING_SEPARATOR
 
-MAX_ROWS_IN_FILE = 100 * MAX_FRAMES
-_CLOCKS = ("frame_index", "timestamp")
-_LISTS = pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray
+MAX_ROWS_IN_SHARED_FILE = 100 * MAX_FRAMES
+_LIST_ARRAYS = pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray
+_TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary())
 
 
 @dataclass
 class Columns:
-    table: pa.Table  # Without its cameras.
-    cameras: frozenset[str]  # Those that have a column.
-    numbers: dict[str, np.ndarray] = field(
-        default_factory=dict
-    )  # Each [rows, ...], in the shape that it was stored in.
+    """Holds an episode's columns, apart from its images."""
+
+    table: pa.Table
+    cameras: frozenset[str]  # Those that have a column in the file.
+    numbers: dict[str, np.ndarray] = field(default_factory=dict)  # Each [rows, ...], in its stored shape.
     texts: dict[str, Sequence[str]] = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)  # Why each other column gives no numbers.
 
 
+class _DataFile(NamedTuple):
+    table: pa.Table  # Without the two kinds of column below.
+    cameras: frozenset[str]
+    wide_columns: list[str]
+
+
 def read_columns(meta: Meta, spans: Sequence[Span]) -> Columns:
-    """With the rows in the order in which they were recorded."""
-    parts, cameras = [], frozenset(key for key, feature in meta.features.items() if feature.is_camera)
+    """Reads an episode's rows, and puts them in the order in which they were recorded."""
+    cameras = frozenset(meta.cameras)
+    max_rows = MAX_ROWS_IN_SHARED_FILE if meta.shares_files else MAX_FRAMES
+    parts = []
     for span in spans:
         with reading(span.path):
-            limit = MAX_ROWS_IN_FILE if meta.shares_files else MAX_FRAMES
-            table, present, wide = _read_table(span.path, cameras, limit, span.path.stat().st_ctime_ns)
-            parts.append(table[span.start : span.stop])
-    with reading(spans[0].path):
+            file = _read_file_cached(span.path, cameras, max_rows, span.path.stat().st_ctime_ns)
+            parts.append(file.table[span.start : span.stop])
+    path = spans[0].path
+    with reading(path):
         table = pa.concat_tables(parts, promote_options="permissive")
-    check_length(spans[0].path, len(table))
-    if (order := _recorded_order(table, spans)) is not None:
-        if any(meta.features[key].dtype != "video" for key in present):
-            raise BadInput(f"{spans[0].path} has its rows out of order. Sort them by frame_index")
+    check_length(path, len(table))
+
+    order = _recorded_order(table, spans)
+    if (np.diff(order) < 0).any():
+        # Images in the file are read later, in their stored order, so they would not follow their rows.
+        if any(meta.features[key].dtype != "video" for key in file.cameras):
+            raise BadInput(f"{path} has its rows out of order. Sort them by frame_index")
         table = table.take(order)
 
-    columns = Columns(table, present, faults=dict.fromkeys(wide, f"has over {MAX_SIGNAL_WIDTH:,} values a row"))
+    columns = Columns(table, file.cameras)
+    for key in file.wide_columns:
+        columns.faults[key] = f"has over {MAX_SIGNAL_WIDTH:,} values a row"
     for key, chunks in zip(table.column_names, table.columns, strict=True):
-        column = chunks.combine_chunks()
-        if (numbers := _numbers(column)) is not None:
-            columns.numbers[key] = numbers
-        elif (texts := _texts(column)) is not None:
-            columns.texts[key], columns.faults[key] = texts, "holds text, and not numbers"
-        else:
-            columns.faults[key] = "does not have the same count of numbers in every row"
+        _add_column(columns, key, chunks.combine_chunks())
     return columns
 
 
-def nested_numbers(column: pa.Array) -> np.ndarray | None:
-    """As [rows, ...], or None unless every row holds numbers in one shape. A single null number becomes NaN."""
-    values, shape = column, [len(column)]
-    while isinstance(values := getattr(values, "storage", values), _LISTS):
+@lru_cache(maxsize=2)  # Many episodes can share one file.
+def _read_file_cached(path: Path, cameras: frozenset[str], max_rows: int, _changed_at: int) -> _DataFile:
+    """Reads a whole file, but for its cameras and the columns that are too wide for a signal."""
+    with pq.ParquetFile(path) as file:
+        row_count = file.metadata.num_rows
+        if row_count > max_rows:
+            raise BadInput(f"{path} has {row_count:,} rows, and the limit is {max_rows:,}")
+        names = file.schema_arrow.names
+        keys = [key for key in names if key not in cameras and not key.startswith("__index_level")]
+        narrow_columns = []
+        wide_columns = []
+        for key, value_count in _count_values(file.metadata, keys).items():
+            if value_count <= MAX_SIGNAL_WIDTH * row_count:
+                narrow_columns.append(key)
+            else:
+                wide_columns.append(key)
+        table = file.read(narrow_columns, use_threads=False)
+        # Arrow takes a name to mean every column that starts with it and a dot, so the table may hold more.
+        return _DataFile(table.select(narrow_columns), cameras.intersection(names), wide_columns)
+
+
+def _count_values(metadata: pq.FileMetaData, keys: Sequence[str]) -> dict[str, int]:
+    """Counts the values in each of these columns, without reading them."""
+    counts = dict.fromkeys(keys, 0)
+    for group_number in range(metadata.num_row_groups):
+        group = metadata.row_group(group_number)
+        for column_number in range(group.num_columns):
+            chunk = group.column(column_number)
+            key = chunk.path_in_schema.partition(".list.")[0]
+            if key in counts:
+                counts[key] += chunk.num_values
+    return counts
+
+
+def _recorded_order(table: pa.Table, spans: Sequence[Span]) -> Int[np.ndarray, " rows"]:
+    """Orders the rows by frame_index, or failing that by timestamp. Refuses rows that repeat."""
+    path = spans[0].path
+    length = len(table)
+    frame_indices = _scalar_column(table, "frame_index")
+    timestamps = _scalar_column(table, "timestamp")
+    distinct_count = 0 if frame_indices is None else len(np.unique(frame_indices))
+    is_numbered = distinct_count == length
+
+    is_in_several_files = len({span.path for span in spans}) > 1
+    if is_in_several_files and not is_numbered:
+        raise BadInput(f"{path} and {spans[-1].path} both hold this episode's rows. Remove the stale copy")
+    if 1 < distinct_count < length:  # One value throughout only means that the column was never filled in.
+        raise BadInput(
+            f"{path} gives this episode {length} rows with only {distinct_count} values of frame_index. Remove "
+            "the rows that repeat, or give each recording its own episode_index"
+        )
+
+    order = np.arange(length)
+    if frame_indices is not None and is_numbered:
+        order = frame_indices.argsort()
+    if timestamps is None:
+        return order
+    time_runs_back = (np.diff(timestamps[order]) < 0).any()
+    if not time_runs_back or not _is_regular_clock(timestamps):
+        return order
+    if is_numbered:
+        raise BadInput(f"{path} has frame_index and timestamp in different orders. Correct one")
+    return timestamps.argsort()
+
+
+def _is_regular_clock(timestamps: Shaped[np.ndarray, " rows"]) -> bool:
+    """Tells a sound clock in shuffled rows from a clock with a glitch: once sorted, it takes whole steps."""
+    steps = np.diff(np.sort(timestamps))
+    shortest = steps.min()
+    if shortest > 0:
+        whole_steps = np.rint(steps / shortest) * shortest
+        return bool(np.allclose(steps, whole_steps, rtol=0.01))
+    return False
+
+
+def _scalar_column(table: pa.Table, key: str) -> Shaped[np.ndarray, " rows"] | None:
+    """Returns None unless the column exists and has one number in each row."""
+    if key not in table.column_names:
+        return None
+    values = nested_numbers(table[key].combine_chunks())
+    if values is None or values.size != len(table):
+        return None
+    return values.ravel()
+
+
+def _add_column(columns: Columns, key: str, column: pa.Array) -> None:
+    numbers = _as_numbers(column)
+    if numbers is not None:
+        columns.numbers[key] = numbers
+        return
+    texts = _as_texts(column)
+    if texts is None:
+        columns.faults[key] = "does not have the same count of numbers in every row"
+    else:
+        columns.texts[key] = texts
+        columns.faults[key] = "holds text, and not numbers"
+
+
+def nested_numbers(column: pa.Array) -> Shaped[np.ndarray, "rows ..."] | None:
+    """Converts a column of numbers, or of nested lists of them, to an array.
+
+    Returns None unless every row holds numbers in one shape. A single null number becomes NaN.
+    """
+    shape = [len(column)]
+    values = _without_extension(column)
+    while isinstance(values, _LIST_ARRAYS):
         lengths = pc.list_value_length(values).unique()
         if values.null_count or len(lengths) != 1:
             return None
         shape.append(lengths[0].as_py())
-        values = values.flatten()
+        values = _without_extension(values.flatten())
     if pa.types.is_boolean(values.type):
         values = values.cast(pa.uint8())
-    if not len(values) or not (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
+    is_numeric = pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
+    if len(values) == 0 or not is_numeric:
         return None
     return values.to_numpy(zero_copy_only=False).reshape(shape)
 
 
-def _numbers(column: pa.Array) -> np.ndarray | None:
-    """A null row becomes a row of NaN, and a struct's fields are joined in order."""
+def _without_extension(array: pa.Array) -> pa.Array:
+    """Unwraps an extension type, such as a tensor, to the plain lists in which it is stored."""
+    return getattr(array, "storage", array)
+
+
+def _as_numbers(column: pa.Array) -> Shaped[np.ndarray, "rows ..."] | None:
+    """Like `nested_numbers`, but it also reads structs, and turns a null row into a row of NaN."""
     if isinstance(column, pa.DictionaryArray):
         column = column.dictionary_decode()
     if isinstance(column, pa.StructArray):
-        fields = [_numbers(part) for part in column.flatten()]
-        parts = [part.reshape(len(column), -1) for part in fields if part is not None]
-        return np.concatenate(parts, axis=1) if parts and len(parts) == len(fields) else None
-    if isinstance(column, _LISTS) and len(column) > 1 and column[-1].as_py() == []:
-        column = pa.concat_arrays([column[:-1], pa.nulls(1, column.type)])  # Another way to leave it empty.
+        return _join_struct_fields(column)
+    if isinstance(column, _LIST_ARRAYS) and len(column) > 1 and column[-1].as_py() == []:
+        # An empty list is another way to leave the last row empty.
+        column = pa.concat_arrays([column[:-1], pa.nulls(1, column.type)])
     if not column.null_count:
         return nested_numbers(column)
-    if (given := nested_numbers(column.drop_null())) is None:
+
+    present = nested_numbers(column.drop_null())
+    if present is None:
         return None
-    filled = np.full((len(column), *given.shape[1:]), np.nan, given.dtype if given.dtype.kind == "f" else np.float64)
-    filled[column.is_valid().to_numpy(zero_copy_only=False)] = given
+    dtype = present.dtype if present.dtype.kind == "f" else np.float64
+    filled = np.full((len(column), *present.shape[1:]), np.nan, dtype)
+    is_present = column.is_valid().to_numpy(zero_copy_only=False)
+    filled[is_present] = present
     return filled
 
 
-def _texts(column: pa.Array) -> list[str] | None:
-    """A list of strings in a row is the wordings of one text."""
-    is_list = isinstance(column, _LISTS)
-    kind = column.type.value_type if is_list or isinstance(column, pa.DictionaryArray) else column.type
-    if kind in (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary()):
-        with suppress(pa.ArrowInvalid):  # Bytes that are not UTF-8.
-            if is_list:
-                column = pc.binary_join(column.cast(pa.list_(pa.string())), PHRASING_SEPARATOR)
-            return column.cast(pa.string()).fill_null("").to_pylist()
-    return None
+def _join_struct_fields(column: pa.StructArray) -> Shaped[np.ndarray, "rows width"] | None:
+    parts = []
+    for struct_field in column.flatten():
+        numbers = _as_numbers(struct_field)
+        if numbers is None:
+            return None
+        parts.append(numbers.reshape(len(column), -1))
+    return np.concatenate(parts, axis=1) if parts else None
 
 
-def _recorded_order(table: pa.Table, spans: Sequence[Span]) -> np.ndarray | None:
-    """None if the rows are in it already."""
-    counters = (nested_numbers(table[key].combine_chunks()) if key in table.column_names else None for key in _CLOCKS)
-    frames, times = (None if values is None or values.size != len(table) else values.ravel() for values in counters)
-    distinct = 0 if frames is None else len(np.unique(frames))
-    if len({span.path for span in spans}) > 1 and distinct < len(table):
-        raise BadInput(f"{spans[0].path} and {spans[-1].path} both hold this episode's rows. Remove the stale copy")
-    if 1 < distinct < len(table):
-        raise BadInput(
-            f"{spans[0].path} gives this episode {len(table)} rows with only {distinct} values of frame_index. Remove "
-            "the rows that repeat, or give each recording its own episode_index"
-        )
-    order = np.arange(len(table)) if frames is None or distinct < len(table) else frames.argsort()
-    if times is not None and (np.diff(times[order]) < 0).any():
-        steps = np.diff(np.sort(times))
-        if steps.min() > 0 and np.allclose(steps, np.rint(steps / steps.min()) * steps.min(), rtol=0.01):
-            if distinct == len(table):
-                raise BadInput(f"{spans[0].path} has frame_index and timestamp in different orders. Correct one")
-            order = times.argsort()  # A sound clock, and no glitch in one.
-    return order if (np.diff(order) < 0).any() else None
-
-
-@lru_cache(maxsize=2)  # Many episodes can share one file.
-def _read_table(
-    path: Path, cameras: frozenset[str], limit: int, _changed: int
-) -> tuple[pa.Table, frozenset[str], list[str]]:
-    """The table, the cameras that have a column, and the columns that are too wide to read."""
-    with pq.ParquetFile(path) as file:
-        if file.metadata.num_rows > limit:
-            raise BadInput(f"{path} has {file.metadata.num_rows:,} rows, and the limit is {limit:,}")
-        names = file.schema_arrow.names
-        values = {key: 0 for key in names if key not in cameras and not key.startswith("__index_level")}
-        for group in map(file.metadata.row_group, range(file.num_row_groups)):
-            for chunk in map(group.column, range(group.num_columns)):
-                if (key := chunk.path_in_schema.partition(".list.")[0]) in values:
-                    values[key] += chunk.num_values
-        narrow = [key for key, count in values.items() if count <= MAX_SIGNAL_WIDTH * file.metadata.num_rows]
-        # Arrow takes a name to mean every column that starts with it and a dot, so the table may hold more.
-        table = file.read(narrow, use_threads=False).select(narrow)
-        return table, cameras.intersection(names), [key for key in values if key not in narrow]
+def _as_texts(column: pa.Array) -> list[str] | None:
+    """Returns None unless the column holds text. A list of strings in a row is the wordings of one text."""
+    is_list = isinstance(column, _LIST_ARRAYS)
+    value_type = column.type
+    if is_list or isinstance(column, pa.DictionaryArray):
+        value_type = column.type.value_type
+    if value_type not in _TEXT_TYPES:
+        return None
+    try:
+        if is_list:
+            column = pc.binary_join(column.cast(pa.list_(pa.string())), PHRASING_SEPARATOR)
+        return column.cast(pa.string()).fill_null("").to_pylist()
+    except pa.ArrowInvalid:  # Bytes that are not UTF-8.
+        return None
