@@ -98,10 +98,9 @@ def _check_labels(meta: Meta, recording: Recording) -> None:
 
 def _labels(meta: Meta, rows: Rows, key: str) -> list[str]:
     """Looks up each row's number in the table of tasks, which holds all of Galaxea's labels."""
+    numbers = [-1] * len(rows.usable)  # No label.
     if key in rows.signals:
         numbers = rows.signals[key][:, 0].tolist()
-    else:
-        numbers = [-1] * len(rows.usable)
     return [meta.tasks.get(number, "").strip() for number in numbers]
 
 

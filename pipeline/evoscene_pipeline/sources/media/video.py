@@ -84,11 +84,9 @@ def _read_timeline_cached(path: Path, exact: bool, file_size: int, _changed_at: 
     with av.open(f"file:{path}", options=_SAFE_CONTAINERS | _HEADERS_ONLY) as container:
         stream = container.streams.video[0]
         check_size(path, stream.codec_context.height, stream.codec_context.width)
-        indexed_ticks = _ticks_from_index(path, stream, file_size)
-        if exact or indexed_ticks is None:
+        ticks = _ticks_from_index(path, stream, file_size)
+        if exact or ticks is None:
             ticks = _ticks_from_packets(container, stream)
-        else:
-            ticks = indexed_ticks
         if not ticks or stream.time_base is None:
             raise BadInput(f"{path} has 0 frames")
         display_matrix = stream.codec_context.coded_side_data.get("display_matrix")
@@ -157,9 +155,8 @@ def _seek(
             container.seek(int(ticks[aim]), stream=stream)
         frames = container.decode(stream)
         first_frame = next(frames, None)
-        if first_frame is None or target == 0:
-            position = 0
-        else:
+        position = 0
+        if first_frame is not None and target > 0:
             position = int(ticks.searchsorted(first_frame.pts or 0))
         if position <= target:
             break

@@ -54,10 +54,8 @@ def describe_signals(signals: dict[str, Matrix], arm_joints: Sequence[int] | Non
     described = {}
     for key, values in signals.items():
         width = values.shape[1]
-        if key in (STATE, ACTION) and len(joint_names) == width:
-            names = joint_names
-        else:
-            names = numbered(key, width)
+        holds_joints = key in (STATE, ACTION) and len(joint_names) == width
+        names = joint_names if holds_joints else numbered(key, width)
         if by_robotwin:  # It records only targets and poses.
             described[key] = dimensions(key, names, ("position",) * width, "RoboTwin's format")
         elif key == BASE_ACTION:

@@ -66,10 +66,8 @@ def _read_classic(path: Path, file: h5py.File) -> Layout:
     parts = []
     if all(key in group for key in _CLASSIC_PARTS):
         parts = [_read_matrix(path, group[key]) for key in _CLASSIC_PARTS]
-    if parts and "vector" not in group:
-        joints = np.concatenate(parts, axis=1)
-    else:
-        joints = _read_matrix(path, group["vector"])
+    has_only_parts = len(parts) > 0 and "vector" not in group
+    joints = np.concatenate(parts, axis=1) if has_only_parts else _read_matrix(path, group["vector"])
     instruction_file = path.parent.parent / "instructions" / f"{path.stem}.json"
     instructions = _read_instruction_file(instruction_file, {"task": "seen", "unseen_task": "unseen"})
     return Layout(
