@@ -19,7 +19,7 @@ MAY_IMPORT = {
 }
 # Each part of a package may import only the parts before it.
 ORDER = {
-    "schemas/evoscene_schemas": "errors text format codec pca storage reader writer devices commands",
+    "schemas/evoscene_schemas": "_torch_compat errors text format codec pca storage reader writer devices commands",
     "pipeline/evoscene_pipeline": "utils config sources output plan stages executors tools doctor build dry_run cli",
     "trainer/evoscene_trainer": "policy distributed config objective runs weights data training monitoring serving "
     "evaluation train cli policy_cli __main__",

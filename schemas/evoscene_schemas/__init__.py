@@ -11,17 +11,19 @@ if TYPE_CHECKING:
     from evoscene_schemas.storage.cache import Cache
 
 __all__ = ["Cache", "EvoSceneError", "Sample", "Store", "open_store", "to_samples"]
-_HOMES = dict(
-    zip(
-        __all__,
-        ["storage.cache", "errors", "reader.sample", "reader.store", "reader.store", "reader.stream"],
-        strict=True,
-    )
-)
+_MODULE_OF_EXPORT = {
+    "Cache": "storage.cache",
+    "EvoSceneError": "errors",
+    "Sample": "reader.sample",
+    "Store": "reader.store",
+    "open_store": "reader.store",
+    "to_samples": "reader.stream",
+}
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that `--help` and the video decoding workers never pay for importing torch.
-    if name not in _HOMES:
+    if name not in _MODULE_OF_EXPORT:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    module = import_module(f"{__name__}.{_MODULE_OF_EXPORT[name]}")
+    return getattr(module, name)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 class EvoSceneError(Exception):
-    """A problem that the user can fix. The message names the cause and ends with the remedy."""
+    """Reports a problem that the user can fix. The message names the cause and ends with the remedy."""
 
 
 @contextmanager
@@ -20,4 +20,6 @@ def plain_errors() -> Iterator[None]:
 
 
 def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    """Returns the first line of an error's message, or the name of its type if it has no message."""
+    line = str(error).strip().partition("\n")[0]
+    return line or type(error).__name__

@@ -35,7 +35,7 @@ RedBlue = Literal["keep", "swap"]
 
 
 class Settings(Record):
-    """Choices that hold for every episode of a store."""
+    """Holds the choices that apply to every episode of a store."""
 
     views: Annotated[tuple[Name, ...], Field(min_length=1)]
     image_size: Annotated[int, Field(gt=0, le=MAX_IMAGE_SIZE)]
@@ -47,11 +47,15 @@ class Settings(Record):
 
     @property
     def horizon(self) -> int:
+        """The number of actions in a chunk, which is also the last key frame."""
         return self.key_frames[-1]
 
 
 class Flags(Record):
-    """What the user has said about the sources. It holds for later builds too, until it is said otherwise."""
+    """Records what the user has said about the sources.
+
+    It holds for later builds too, until the user says otherwise.
+    """
 
     kinds: dict[str, dict[int, Kind]] = Field(default_factory=dict)  # By signal, and by the place in it.
     names: dict[str, tuple[str, ...]] = Field(default_factory=dict)  # By signal.
@@ -65,7 +69,7 @@ class Flags(Record):
 
 
 class Defaults(Record):
-    """The columns that a sample takes unless others are chosen."""
+    """Names the columns that a sample takes unless others are chosen."""
 
     state: tuple[str, ...]
     action: tuple[str, ...]
@@ -73,7 +77,7 @@ class Defaults(Record):
 
 
 class Source(Record):
-    """A dataset that episodes came from."""
+    """Describes a dataset that episodes came from."""
 
     name: str
     format: str
@@ -81,28 +85,35 @@ class Source(Record):
     hub_id: str | None = None
     licence: str | None = None
     archive: str | None = None  # The fingerprint of the archive that it came out of.
-    answers: dict[str, str] = Field(default_factory=dict)  # The value of each flag that settled a doubt about it.
+    # The value of each flag that settled a doubt about this dataset.
+    answers: dict[str, str] = Field(default_factory=dict)
 
 
 class Episode(Record):
+    """Describes one episode of a store."""
+
     name: str
     source: str
     number: NonNegativeInt  # As the source numbers it.
     length: PositiveInt  # Rows with an action.
     fps: float | None
-    fingerprint: str  # Of its rows and the sizes of its files: enough to tell two episodes apart at a glance.
-    later_fingerprint: str | None = None  # Of files that have changed since, and were seen to hold the same episode.
+    # A hash of its rows and the sizes of its files: enough to tell two episodes apart at a glance.
+    fingerprint: str
+    # The same for files that have changed since, and were seen to hold the same episode.
+    later_fingerprint: str | None = None
     held_out: bool = False  # Its source puts it in a test or validation split.
     held_out_by: tuple[str, ...] = ()  # The datasets that do so, since a copy's split counts too.
-    dropped: bool = False  # It was removed from its source. Its frames stay, for the runs that began with it.
+    # It was removed from its source. Its frames stay, for the runs that began with it.
+    dropped: bool = False
 
     @property
     def fingerprints(self) -> set[str]:
+        """The one or two fingerprints by which this episode is recognised."""
         return {self.fingerprint, self.later_fingerprint or self.fingerprint}
 
 
 class Piece(Record):
-    """The frames of an episode at which a shard's samples start."""
+    """Names the frames of an episode at which a shard's samples start."""
 
     episode: str
     start: NonNegativeInt
@@ -110,19 +121,24 @@ class Piece(Record):
 
 
 class File(Record):
+    """Gives the size and the checksum that a file must have."""
+
     size: NonNegativeInt
     sha256: Sha256
 
 
 class Tar(File):
-    """One column of one shard."""
+    """Describes the tar that holds one column of one shard."""
 
-    made_from: tuple[str, ...]  # Frames: a hash of each piece's source files. Features: the frames tar's hash.
-    squared_error: float = 0  # The codec's, measured while building ...
-    squared_norm: float = 0  # ... and the features' own, about each view's channel means.
+    # For frames, a hash of each piece's source files. For features, the hash of the frames tar.
+    made_from: tuple[str, ...]
+    squared_error: float = 0  # Of the codec, measured while building.
+    squared_norm: float = 0  # Of the features, about each view's channel means.
 
 
 class Shard(Record):
+    """Lists some pieces of episodes that are stored together, in one tar for each column."""
+
     number: NonNegativeInt
     pieces: Annotated[tuple[Piece, ...], Field(min_length=1)]
     tars: dict[Name, Tar] = Field(default_factory=dict)  # By column. Only a plan has gaps here.
@@ -130,28 +146,36 @@ class Shard(Record):
     written_with: Defaults | None = None
 
     def path(self, column: str) -> str:
-        return f"{column}/{self.number // SHARDS_PER_FOLDER:03d}/{self.number:06d}.tar"
+        """Returns the path of this shard's tar of a column, from the store's root."""
+        subfolder = self.number // SHARDS_PER_FOLDER
+        return f"{column}/{subfolder:03d}/{self.number:06d}.tar"
 
 
 class IndexPart(File):
-    """The index rows of some shards of one column."""
+    """Describes the Parquet file that holds the index rows of some shards of one column."""
 
     column: Name
     shards: tuple[NonNegativeInt, ...]
 
     @property
     def path(self) -> str:
-        # Named by content, so that a part is never rewritten under a reader.
+        """The file's path from the store's root."""
+        # It is named by content, so that a part is never rewritten under a reader.
         return f"{INDEX}/{self.column}/{self.sha256[:24]}.parquet"
 
 
 class Column(Record):
+    """Says which teacher made a column's features, and which codec packed them."""
+
     teacher: TeacherCard
     codec: Codec
 
 
 class Manifest(Record):
-    """Holds no path: every file's place follows from a column's name and a number, and so lies inside the store."""
+    """Describes a whole store.
+
+    It holds no path: every file's place follows from a column's name and a number, and so lies inside the store.
+    """
 
     settings: Settings
     robot: Robot
@@ -163,76 +187,106 @@ class Manifest(Record):
     shards: tuple[Shard, ...]
     index: tuple[IndexPart, ...] = ()
     flags: Flags = Flags()
-    found_signals: Signals | None = None  # What the sources declare or show, before names and flags have their say.
+    # What the sources declare or show, before names and flags have their say.
+    found_signals: Signals | None = None
 
     @model_validator(mode="after")
-    def _pieces_tile_the_episodes(self) -> Self:
-        covered = dict.fromkeys(self.episode_by_name, 0)
-        for shard in self.shards:
-            for piece in shard.pieces:
-                if covered.get(piece.episode) != piece.start or piece.stop <= piece.start:
-                    raise ValueError(f"shard {shard.number} does not continue episode {piece.episode!r}")
-                covered[piece.episode] = piece.stop
-        if list(covered.values()) != [episode.length for episode in self.episodes]:
-            raise ValueError("the shards do not hold each episode exactly once")
-        if any(earlier.number >= later.number for earlier, later in pairwise(self.shards)):
-            raise ValueError("the shards are out of order")
-        if {FRAMES, INDEX} & self.columns.keys():
+    def _check_consistency(self) -> Self:
+        self._check_pieces_cover_episodes()
+        for earlier, later in pairwise(self.shards):
+            if earlier.number >= later.number:
+                raise ValueError("the shards are out of order")
+        if FRAMES in self.columns or INDEX in self.columns:
             raise ValueError(f"a teacher cannot be named {FRAMES} or {INDEX}")
         return self
 
+    def _check_pieces_cover_episodes(self) -> None:
+        frames_covered = dict.fromkeys(self.episode_by_name, 0)
+        for shard in self.shards:
+            for piece in shard.pieces:
+                if frames_covered.get(piece.episode) != piece.start or piece.stop <= piece.start:
+                    raise ValueError(f"shard {shard.number} does not continue episode {piece.episode!r}")
+                frames_covered[piece.episode] = piece.stop
+        lengths = [episode.length for episode in self.episodes]
+        if list(frames_covered.values()) != lengths:
+            raise ValueError("the shards do not hold each episode exactly once")
+
     @cached_property
     def episode_by_name(self) -> dict[str, Episode]:
+        """All episodes by name, including the dropped ones."""
         return {episode.name: episode for episode in self.episodes}
 
     @cached_property
     def kept_episodes(self) -> tuple[Episode, ...]:
+        """The episodes that have not been dropped."""
         return tuple(episode for episode in self.episodes if not episode.dropped)
 
     @property
     def defaults(self) -> Defaults:
-        return Defaults(state=self.robot.state, action=self.robot.action, instruction=self.settings.instruction)
+        """The columns that a sample takes as its state, its action and its instruction."""
+        return Defaults(
+            state=self.robot.state,
+            action=self.robot.action,
+            instruction=self.settings.instruction,
+        )
 
     @property
     def rates(self) -> list[float]:
-        """The frame rates of its episodes. There is one, unless none is stated or they were mixed on purpose."""
+        """The frame rates of the episodes. There is one, unless none is stated or they were mixed on purpose."""
         stated = {self.flags.fps or episode.fps for episode in self.kept_episodes}
         return sorted(rate for rate in stated if rate)
 
     @property
     def all_columns(self) -> tuple[str, ...]:
+        """The name `frames`, and then the name of each teacher's column."""
         return (FRAMES, *self.columns)
 
     def packing(self, column: str) -> Packing:
+        """Returns the layout of one frame's bytes in a teacher's column."""
         teacher = self.columns[column].teacher
-        return Packing(self.columns[column].codec, len(self.settings.views), teacher.tokens, teacher.width)
+        codec = self.columns[column].codec
+        return Packing(codec, len(self.settings.views), teacher.tokens, teacher.width)
 
     def codec_error(self, column: str) -> float:
-        """‖decoded - x‖ / ‖x - mean‖ over the whole column."""
+        """Returns the codec's relative error over a whole column: ‖decoded - x‖ / ‖x - mean‖."""
         tars = [shard.tars[column] for shard in self.shards]
-        norm = sum(tar.squared_norm for tar in tars)
-        return math.sqrt(sum(tar.squared_error for tar in tars) / norm) if norm else 0.0
+        squared_error = sum(tar.squared_error for tar in tars)
+        squared_norm = sum(tar.squared_norm for tar in tars)
+        if not squared_norm:
+            return 0.0
+        return math.sqrt(squared_error / squared_norm)
 
     def column_bytes(self, column: str) -> int:
+        """Adds up the sizes of a column's tars."""
         return sum(shard.tars[column].size for shard in self.shards)
 
     def frames_of(self, piece: Piece) -> range:
-        """The frames that a shard holds for a piece: its own, then the next horizon's again, as targets only."""
-        return range(piece.start, min(piece.stop + self.settings.horizon, self.episode_by_name[piece.episode].length))
+        """Returns the frames that a shard holds for a piece.
+
+        Those are the piece's own, and then up to one horizon of the next piece's, which serve only as targets.
+        """
+        length = self.episode_by_name[piece.episode].length
+        return range(piece.start, min(piece.stop + self.settings.horizon, length))
 
     def with_columns(self, columns: Collection[str]) -> Self:
-        """The same store with only these teachers."""
+        """Returns the manifest of the same store with only these teachers."""
         kept = {FRAMES, *columns}
+        shards = []
+        for shard in self.shards:
+            tars = {name: tar for name, tar in shard.tars.items() if name in kept}
+            shards.append(shard.replace(tars=tars))
         return self.replace(
             columns={name: column for name, column in self.columns.items() if name in kept},
-            shards=[s.replace(tars={name: tar for name, tar in s.tars.items() if name in kept}) for s in self.shards],
+            shards=shards,
             index=[part for part in self.index if part.column in kept],
         )
 
     def first_shards(self, count: int) -> Self:
-        """The store as it was before its later shards were added."""
+        """Returns the manifest of the store as it was before its later shards were added."""
         shards = self.shards[:count]
-        names = {piece.episode for shard in shards for piece in shard.pieces}
+        names: set[str] = set()
+        for shard in shards:
+            names.update(piece.episode for piece in shard.pieces)
         return self.replace(
             shards=shards,
             episodes=[episode for episode in self.episodes if episode.name in names],
@@ -240,17 +294,22 @@ class Manifest(Record):
         )
 
     def files(self) -> Iterator[tuple[str, File]]:
-        """Every file but the manifest, with its path in the store."""
+        """Yields every file but the manifest, with its path in the store."""
         for shard in self.shards:
-            yield from ((shard.path(column), tar) for column, tar in shard.tars.items())
-        yield from ((part.path, part) for part in self.index)
+            for column, tar in shard.tars.items():
+                yield shard.path(column), tar
+        for part in self.index:
+            yield part.path, part
 
     def to_bytes(self) -> bytes:
+        """Returns the contents of `manifest.json`: the format's version, these fields and a checksum."""
         body = {"format_version": FORMAT_VERSION, **self.model_dump(mode="json")}
-        return json.dumps({**body, "checksum": _checksum(body)}, ensure_ascii=False, separators=(",", ":")).encode()
+        document = {**body, "checksum": _checksum(body)}
+        return json.dumps(document, ensure_ascii=False, separators=(",", ":")).encode()
 
     @classmethod
     def from_bytes(cls, data: bytes, where: str) -> Self:
+        """Parses and checks the output of `to_bytes`. `where` names the file in messages."""
         damaged = f"{where} is damaged, or is not an EvoScene manifest"
         remedy = "Download it again, or run `evoscene-pipeline verify --repair` on the store."
         try:
@@ -261,16 +320,19 @@ class Manifest(Record):
                     f"{where} has format version {version}, and this EvoScene reads up to {FORMAT_VERSION}. "
                     "Upgrade EvoScene."
                 )
-            if body.pop("checksum") != _checksum(body):
+            stored_checksum = body.pop("checksum")
+            if stored_checksum != _checksum(body):
                 raise EvoSceneError(f"{damaged}: its checksum does not match. {remedy}")
             del body["format_version"]
             return cls.model_validate(body)
         except ValidationError as error:
-            first = error.errors()[0]
-            raise EvoSceneError(f"{damaged}: {'.'.join(map(str, first['loc']))} {first['msg']}. {remedy}") from None
+            problem = error.errors()[0]
+            field = ".".join(str(part) for part in problem["loc"])
+            raise EvoSceneError(f"{damaged}: {field} {problem['msg']}. {remedy}") from None
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise EvoSceneError(f"{damaged} ({type(error).__name__}: {error}). {remedy}") from None
 
 
 def _checksum(body: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(body, separators=(",", ":")).encode()).hexdigest()
+    text = json.dumps(body, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()

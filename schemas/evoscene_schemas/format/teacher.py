@@ -11,14 +11,14 @@ Role = Literal["3d", "depth"]
 
 
 class Weights(Record):
-    """One network's checkpoint."""
+    """Identifies one network's checkpoint."""
 
     sha256: str
     hub_id: str | None = None  # None for a local file: stores are published, so they hold no local path.
 
 
 class TeacherCard(Record):
-    """All that decides a teacher's output. Two cards that differ never share a column."""
+    """Records all that decides a teacher's output. Two cards that differ never share a column."""
 
     name: Name
     role: Role | None  # The target that it is meant for; None can stand in for either.
@@ -31,8 +31,10 @@ class TeacherCard(Record):
 
     @property
     def is_non_commercial(self) -> bool:
+        """Whether the licence forbids commercial use, as CC BY-NC does."""
         return bool(re.search(r"(?<![a-z])nc(?![a-z])|non.?commercial", self.licence, re.IGNORECASE))
 
     @property
     def tokens(self) -> int:
+        """The number of tokens for one image."""
         return self.grid[0] * self.grid[1]
