@@ -4,39 +4,58 @@ import hashlib
 import tarfile
 from collections.abc import Iterator
 from itertools import groupby
+from typing import NamedTuple
 
-from evoscene_schemas.format.manifest import Shard
+from evoscene_schemas.format.manifest import Shard, Tar
 from evoscene_schemas.storage.checked import damaged
 from evoscene_schemas.storage.folder import Folder, Stream
 
 
+class _Member(NamedTuple):
+    key: str  # The members of one record share it.
+    name: str
+    data: bytes
+
+
 def read_records(folder: Folder, shard: Shard, column: str) -> Iterator[dict[str, bytes]]:
-    """Each record's members by name. The tar's checksum is checked at the end, so commit nothing before that."""
-    path, expected = shard.path(column), shard.tars[column]
+    """Yields each record of a tar, as the bytes of its members by name.
+
+    The tar's checksum is checked at the end, so commit nothing before that.
+    """
+    path = shard.path(column)
     try:
         with folder.open(path) as stream:
-            for _, members in groupby(_members(stream, expected.size, expected.sha256), lambda member: member[0]):
-                yield {name: data for _, name, data in members}
+            members = _read_members(stream, shard.tars[column])
+            for _, record in groupby(members, lambda member: member.key):
+                yield {member.name: member.data for member in record}
     except FileNotFoundError:
         raise damaged(folder, path, "is missing") from None
     except (tarfile.HeaderError, ValueError):
         raise damaged(folder, path, "does not match its checksum") from None
 
 
-def _members(stream: Stream, size: int, sha256: str) -> Iterator[tuple[str, str, bytes]]:
+def _read_members(stream: Stream, expected: Tar) -> Iterator[_Member]:
+    """Parses the tar by hand, so that every byte is hashed. Damage is a ValueError or a HeaderError."""
     digest = hashlib.sha256()
 
     def read(count: int) -> bytes:
-        if not 0 <= count <= size or len(data := stream.read(count)) != count:
+        if not 0 <= count <= expected.size:  # A damaged header can claim any size.
+            raise ValueError("cut")
+        data = stream.read(count)
+        if len(data) != count:
             raise ValueError("cut")
         digest.update(data)
         return data
 
-    while any(block := read(tarfile.BLOCKSIZE)):
+    while True:
+        block = read(tarfile.BLOCKSIZE)
+        if not any(block):  # A tar ends with two blocks of zeros.
+            break
         header = tarfile.TarInfo.frombuf(block, "utf-8", "strict")
         key, _, name = header.name.partition(".")
-        yield key, name, read(header.size)
-        read(-header.size % tarfile.BLOCKSIZE)
+        yield _Member(key, name, read(header.size))
+        padding = -header.size % tarfile.BLOCKSIZE
+        read(padding)
     read(tarfile.BLOCKSIZE)
-    if digest.hexdigest() != sha256:
+    if digest.hexdigest() != expected.sha256:
         raise ValueError("changed")

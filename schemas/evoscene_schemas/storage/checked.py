@@ -8,10 +8,14 @@ from evoscene_schemas.storage.folder import Folder
 
 
 class DamagedFile(EvoSceneError):
-    """Unlike a store that cannot be reached, which says nothing about its files."""
+    """Reports a file of a store that is missing or wrong.
+
+    A store that cannot be reached is another error, since that says nothing about its files.
+    """
 
 
 def damaged(folder: Folder, path: str, cause: str) -> DamagedFile:
+    """Makes the error for a damaged file. `cause` continues the sentence that the file's path begins."""
     return DamagedFile(
         f"{folder}/{path} {cause}. Download it again, or run `evoscene-pipeline verify --repair` on the store and "
         "then the command that built it."
@@ -19,6 +23,7 @@ def damaged(folder: Folder, path: str, cause: str) -> DamagedFile:
 
 
 def read_checked(folder: Folder, path: str, expected: File) -> bytes:
+    """Reads a whole file, and refuses one that is missing or does not match its checksum."""
     try:
         data = folder.read(path)
     except FileNotFoundError:
