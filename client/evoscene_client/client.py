@@ -13,38 +13,54 @@ from websockets.sync.client import connect
 
 from .wire import pack, unpack
 
-DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8006
+DEFAULT_HOST = "127.0.0.1"
+DEFAULT_PORT = 8006
 
 
 class PolicyError(RuntimeError):
-    """The server cannot be reached, or has refused a request. The message names the cause and the remedy."""
+    """Reports that the server cannot be reached, or has refused a request.
+
+    The message names the cause and the remedy.
+    """
 
 
 class StateWarning(UserWarning):
-    """The state is far outside the policy's training data, so its actions cannot be trusted."""
+    """Warns that the state is far outside the policy's training data, so its actions cannot be trusted."""
 
 
 class Reply(NamedTuple):
+    """Holds the server's answer to one observation."""
+
     actions: NDArray[np.float32]  # [spacing, action], in the robot's units and order.
     scene_mismatch: float | None  # None when no prior was carried.
     state_warning: str | None = None  # Set when the state is far outside the training data.
 
 
 class Client:
-    """The server keeps this connection's prior from one `act` to the next."""
+    """Asks a served policy for actions, on behalf of one robot.
+
+    The server keeps this connection's prior from one `act` to the next.
+    """
 
     def __init__(
         self, host: str = DEFAULT_HOST, port: int = DEFAULT_PORT, api_key: str | None = None, timeout: float = 60
     ) -> None:
-        """`timeout` is the most seconds to wait for any one reply."""
-        self._timeout, self._stack = timeout, ExitStack()
-        address = f"ws://[{host}]:{port}" if ":" in host else f"ws://{host}:{port}"
+        """Connects to the server. `timeout` is the most seconds to wait for any one reply."""
+        self._timeout = timeout
+        self._stack = ExitStack()
+        is_ipv6 = ":" in host
+        address = f"ws://[{host}]:{port}" if is_ipv6 else f"ws://{host}:{port}"
         headers = {"Authorization": f"Api-Key {api_key}"} if api_key else None
         try:
             # No pings: a simulator can hold the interpreter for longer than their deadline.
-            self._socket = self._stack.enter_context(
-                connect(address, additional_headers=headers, compression=None, ping_interval=None, proxy=None)
+            connection = connect(
+                address,
+                additional_headers=headers,
+                compression=None,
+                ping_interval=None,
+                proxy=None,
             )
+            self._socket = self._stack.enter_context(connection)
         except (OSError, InvalidHandshake) as error:
             raise PolicyError(
                 f"Cannot connect to {address} ({error}). Start `evoscene-policy serve`, and check the host, the port "
@@ -54,27 +70,37 @@ class Client:
         self.reset()
 
     def reset(self, seed: int | None = None) -> None:
-        """Call before each episode. A seed makes the episode's noise repeatable."""
+        """Starts a new episode. Call it before each one. A seed makes the episode's noise repeatable."""
         self._ask({"reset": True, "seed": seed})
         self._warned = False
 
     def act(
         self, images: Mapping[str, NDArray[np.uint8]], state: ArrayLike, instruction: str, step: int | None = None
     ) -> Reply:
-        """`images` are RGB as [height, width, 3], by view. Execute all the actions before the next call.
+        """Sends one observation, and returns the actions to execute next.
+
+        `images` are RGB as [height, width, 3], by view. Execute all the actions before the next call.
 
         After leaving a chunk early, call `reset`. With `step`, the number of actions executed in this episode, the
         server checks that, and refuses a request that its prior does not fit.
         """
-        request: dict[str, Any] = {f"observation.images.{view}": image for view, image in images.items()}
-        reply = self._ask(request | {"observation.state": np.asarray(state), "task": instruction, "episode_step": step})
+        request: dict[str, Any] = {}
+        for view, image in images.items():
+            request[f"observation.images.{view}"] = image
+        request["observation.state"] = np.asarray(state)
+        request["task"] = instruction
+        request["episode_step"] = step
+        reply = self._ask(request)
+
         warning = reply["state_warning"]
         if warning and not self._warned:
             warnings.warn(warning, StateWarning, stacklevel=2)
-            self._warned = True  # Once an episode. A warning that was made an error is raised every time.
+            # It warns once an episode. A warning that was made an error skips this line, and is raised every time.
+            self._warned = True
         return Reply(reply["action"], reply["scene_mismatch"], warning)
 
     def close(self) -> None:
+        """Closes the connection."""
         self._stack.close()
 
     def __enter__(self) -> "Client":
@@ -100,6 +126,6 @@ class Client:
             if isinstance(error, TimeoutError):
                 raise PolicyError(f"No reply in {self._timeout} s. Check the server, or raise `timeout`.") from None
             raise
-        if isinstance(answer, str):
+        if isinstance(answer, str):  # The server sends an error as text, and all else as bytes.
             raise PolicyError(answer)
         return unpack(answer)

@@ -11,24 +11,36 @@ GRIPPERS = 2
 
 
 def get_model(usr_args: Mapping[str, Any]) -> Client:
-    host, port = usr_args.get("host") or DEFAULT_HOST, usr_args.get("port") or DEFAULT_PORT
+    """Connects to the server, and checks that its policy has this embodiment's number of joints."""
+    host = usr_args.get("host") or DEFAULT_HOST
+    port = usr_args.get("port") or DEFAULT_PORT
     model = Client(host, int(port), os.environ.get("EVOSCENE_API_KEY"))
-    joints = usr_args["left_arm_dim"] + usr_args["right_arm_dim"] + GRIPPERS
-    if (trained := len(model.metadata["action"])) != joints:
+    robot_width = usr_args["left_arm_dim"] + usr_args["right_arm_dim"] + GRIPPERS
+    policy_width = len(model.metadata["action"])
+    if policy_width != robot_width:
         model.close()
         raise PolicyError(
-            f"The served policy has {trained} action dimensions and this embodiment has {joints}. Serve a policy that "
-            "was trained on this embodiment's joint actions."
+            f"The served policy has {policy_width} action dimensions and this embodiment has {robot_width}. "
+            "Serve a policy that was trained on this embodiment's joint actions."
         )
     return model
 
 
 def reset_model(model: Client) -> None:
+    """Starts a new episode."""
     model.reset()
 
 
 def eval(task: Any, model: Client, observation: Mapping[str, Any]) -> None:
-    """Runs one whole chunk, since the server's prior describes the moment after its last action."""
-    images = {VIEWS.get(name, name): camera["rgb"] for name, camera in observation["observation"].items()}
-    for action in model.act(images, observation["joint_action"]["vector"], task.get_instruction()).actions:
+    """Asks for one chunk of actions, and executes all of it.
+
+    The server's prior describes the moment after the last action, so the chunk must not be cut short.
+    """
+    images = {}
+    for camera_name, camera in observation["observation"].items():
+        view = VIEWS.get(camera_name, camera_name)
+        images[view] = camera["rgb"]
+    state = observation["joint_action"]["vector"]
+    reply = model.act(images, state, task.get_instruction())
+    for action in reply.actions:
         task.take_action(action)
