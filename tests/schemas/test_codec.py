@@ -1,9 +1,14 @@
+import shutil
+import subprocess
+import sys
+
 import pytest
 import safetensors.torch
 import torch
 
 from evoscene_schemas import codec
 from evoscene_schemas.format.packing import NO_FEATURES, Packing
+from testkit.paths import REPOSITORY
 
 
 def transformer_like(*shape):
@@ -67,3 +72,28 @@ def test_a_frame_is_smaller_than_a_self_contained_bf16_sample(name, smaller):
 def test_encoding_and_decoding_never_read_a_value_back():
     packing = Packing("int4", 3, 16, 100)
     assert codec.decode(codec.encode(torch.empty(2, 3, 16, 100, device="meta"), packing), packing).shape[-1] == 100
+
+
+def test_a_new_codec_needs_only_one_module_and_one_entry(tmp_path):
+    package = shutil.copytree(REPOSITORY / "schemas/evoscene_schemas", tmp_path / "evoscene_schemas")
+    shutil.copy(package / "codec/bf16.py", package / "codec/fp16.py")
+    table = package / "format/packing.py"
+    entry = '"fp16": {"features": ("F16", "view token width")},'
+    table.write_text(table.read_text().replace("CODECS = {", "CODECS = {" + entry))
+    script = """
+import sys, typing
+from evoscene_schemas.format.manifest import Column
+from evoscene_schemas.format.packing import Packing
+
+assert "fp16" in typing.get_args(Column.model_fields["codec"].annotation)
+packing = Packing("fp16", 2, 4, 10)
+assert packing.member_bytes == len(packing.header) + 2 * 80
+assert "torch" not in sys.modules
+
+import torch
+from evoscene_schemas import codec
+
+features = torch.randn(3, 2, 4, 10)
+assert torch.equal(codec.decode(codec.encode(features, packing), packing), features.half().float())
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
