@@ -67,6 +67,8 @@ def pair(camera: str, clip: Clip, video_seconds: Seconds, row_times: RowTimes) -
     row_count = len(row_times.seconds)
     row_period = _period(row_times.seconds)
     frame_period = _period(video_seconds) or row_period
+    if not frame_period and clip.next_start is not None:
+        raise BadInput(f"{clip.path} shows one moment for {camera}, but the metadata puts several episodes in it")
     edges = np.append(video_seconds, video_seconds[-1] + frame_period)
     window = _find_window(camera, clip, edges, row_count)
     mismatch = f"{clip.path} has {len(window)} frames for {camera}, but the episode has {row_count} rows"
@@ -157,7 +159,7 @@ def _window_by_counting(camera: str, clip: Clip, frame_count: int, row_count: in
     """With no start time, a shared video can be divided only if it has exactly one frame for each row."""
     if clip.rows_in_file is None:
         return range(frame_count)
-    if clip.rows_in_file != frame_count:
+    if clip.rows_in_file != frame_count or clip.rows_before + row_count > frame_count:
         raise BadInput(
             f"{clip.path} has {frame_count} frames for {camera}, its episodes have {clip.rows_in_file} rows, and the "
             "metadata gives no start times"
