@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self, get_args
+from typing import Literal, Self, cast, get_args
 
 from evoscene_pipeline.utils.selection import Selection
 from evoscene_schemas.errors import EvoSceneError
@@ -14,14 +14,19 @@ from evoscene_schemas.format.robot import Kind, Robot
 AUTO = "auto"  # Takes back what an earlier command said.
 _KINDS = (*get_args(Kind), AUTO)
 
+_KindFlag = tuple[str, Kind | Literal["auto"]]  # The dimensions as typed, and their kind.
+_NamesFlag = tuple[str, tuple[str, ...]]  # "state", "action" or a signal, and its dimensions' names.
+_Names = dict[str, tuple[str, ...]]  # By signal.
+_Place = tuple[str, int]  # A dimension, as its signal and its position in that signal.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Corrections:
-    """What this command says. Whatever it leaves out stays as the store has it."""
+    """Holds what this command says about the robot. Whatever it leaves out stays as the store has it."""
 
-    kinds: tuple[tuple[str, Kind | Literal["auto"]], ...] = ()  # Each with its dimensions, as typed.
+    kinds: tuple[_KindFlag, ...] = ()
     velocities: str | None = None
-    names: tuple[tuple[str, tuple[str, ...]], ...] = ()  # Each with "state", "action" or a signal.
+    names: tuple[_NamesFlag, ...] = ()
     robot: str | None = None
     fps: float | Literal["auto"] | None = None
     mix: tuple[Mix, ...] | None = None
@@ -38,98 +43,175 @@ class Corrections:
         mix: Sequence[str],
         removed_episodes: Removed | None,
     ) -> Self:
-        """From the flags as typed."""
-        marks: list[Any] = [text.rpartition("=")[::2] for text in kinds]
-        if wrong := [text for text, (at, kind) in zip(kinds, marks, strict=True) if not at or kind not in _KINDS]:
-            raise EvoSceneError(f"--kind cannot read {wrong[0]!r}. Write 0-5=KIND, with one of {', '.join(_KINDS)}.")
-        named = [(target, _parts(given)) for target, _, given in (text.partition("=") for text in names)]
-        if not all(target and all(given) for target, given in named):
-            raise EvoSceneError("Write --names action=NAME,NAME, with a name for each dimension.")
-        topics: list[Any] = [topic for text in mix for topic in _parts(text) if topic != "none"]
-        if not set(topics) <= set(get_args(Mix)):
-            raise EvoSceneError(f"--mix takes {', '.join(get_args(Mix))} or none.")
-        if fps not in (None, AUTO) and not (re.fullmatch(r"\d+(\.\d*)?", fps or "") and float(fps or 0)):
-            raise EvoSceneError(f"--fps cannot read {fps!r}. Give frames a second, such as 30 or 16.7, or auto.")
+        """Reads the flags as they were typed, and refuses the first that is malformed."""
         return cls(
-            kinds=tuple(marks),
+            kinds=tuple(map(_parse_kind, kinds)),
             velocities=velocities,
-            names=tuple(named),
+            names=tuple(map(_parse_names, names)),
+            mix=_parse_mix(mix),
+            fps=_parse_fps(fps),
             robot=robot,
-            fps=None if fps is None else "auto" if fps == AUTO else float(fps),
-            mix=tuple(topics) if mix else None,
             removed_episodes=removed_episodes,
         )
 
     def applied_to(self, flags: Flags, robot: Robot) -> Flags:
-        """`robot` has the sources' own names."""
-        names = dict(flags.names)
-        for target, given in self.names:
-            keys = _signals(robot, target, "--names")
-            if given == (AUTO,):
-                names = {key: found for key, found in names.items() if key not in keys}
-                continue
-            if len(given) != len(robot.places(keys)):
-                raise EvoSceneError(
-                    f"--names gives {len(given)} names, and {target} has {len(robot.places(keys))} values."
-                )
-            for key in keys:
-                names[key], given = given[: len(robot.signals[key])], given[len(robot.signals[key]) :]
-
-        marks = {(key, place): kind for key, found in flags.kinds.items() for place, kind in found.items()}
-        if self.velocities is not None:  # It names all of them, so those of an earlier command go.
-            marks = {at: kind for at, kind in marks.items() if kind != "velocity" or at[0] not in robot.action}
-            if self.velocities != "none":
-                marks |= dict.fromkeys(_places(robot, names, self.velocities, "--velocities"), "velocity")
-        for typed, kind in self.kinds:
-            places = _places(robot, names, typed, "--kind")
-            marks = {at: mark for at, mark in marks.items() if at not in places}
-            if kind != "auto":
-                marks |= dict.fromkeys(places, kind)
-        kinds: dict[str, dict[int, Kind]] = {}
-        for (key, place), mark in sorted(marks.items()):
-            kinds.setdefault(key, {})[place] = mark
-
+        """Returns a store's flags with these corrections made. `robot` has the sources' own names."""
+        names = self._corrected_names(flags.names, robot)
+        kinds = self._corrected_kinds(flags.kinds, robot, names)
+        fps = self.fps or flags.fps
         return flags.replace(
             kinds=kinds,
             names=names,
             robot=self.robot or flags.robot,
-            fps=None if self.fps == AUTO else self.fps or flags.fps,
+            fps=None if fps == AUTO else fps,
             mix=flags.mix if self.mix is None else sorted(set(self.mix)),
             removed_episodes=self.removed_episodes or flags.removed_episodes,
         )
 
-    def alone(self, flags: Flags, robot: Robot) -> Flags:
-        """Of `flags`, which include these corrections, only the kinds and names that this command gives."""
-        kinds = self.applied_to(flags.replace(kinds={}), robot).kinds
-        return flags.replace(kinds=kinds, names=Corrections(names=self.names).applied_to(Flags(), robot).names)
+    def without_earlier(self, flags: Flags, robot: Robot) -> Flags:
+        """Returns `flags` with only the kinds and names that this command gives.
+
+        `flags` must include these corrections already.
+        """
+        # A kind can be given by a name from an earlier command, so those names are still looked up.
+        all_names = self._corrected_names(flags.names, robot)
+        kinds = self._corrected_kinds({}, robot, all_names)
+        return flags.replace(kinds=kinds, names=self._corrected_names({}, robot))
+
+    def _corrected_names(self, earlier: _Names, robot: Robot) -> _Names:
+        names = dict(earlier)
+        for vector, given in self.names:
+            keys = _signal_keys(robot, vector, "--names")
+            if given == (AUTO,):
+                for key in keys:
+                    names.pop(key, None)
+                continue
+            width = len(robot.places(keys))
+            if len(given) != width:
+                raise EvoSceneError(f"--names gives {len(given)} names, and {vector} has {width} values.")
+            start = 0
+            for key in keys:
+                stop = start + len(robot.signals[key])
+                names[key] = given[start:stop]
+                start = stop
+        return names
+
+    def _corrected_kinds(
+        self, earlier: dict[str, dict[int, Kind]], robot: Robot, names: _Names
+    ) -> dict[str, dict[int, Kind]]:
+        by_place: dict[_Place, Kind] = {}
+        for key, by_position in earlier.items():
+            # --velocities names all the action's velocities, so those of an earlier command go.
+            resets_velocities = self.velocities is not None and key in robot.action
+            for position, kind in by_position.items():
+                if not (resets_velocities and kind == "velocity"):
+                    by_place[key, position] = kind
+
+        if self.velocities is not None and self.velocities != "none":
+            for place in _parse_places(robot, names, self.velocities, "--velocities"):
+                by_place[place] = "velocity"
+        for dimensions, given in self.kinds:
+            for place in _parse_places(robot, names, dimensions, "--kind"):
+                if given == "auto":
+                    by_place.pop(place, None)
+                else:
+                    by_place[place] = given
+
+        kinds: dict[str, dict[int, Kind]] = {}
+        for (key, position), kind in sorted(by_place.items()):
+            kinds.setdefault(key, {})[position] = kind
+        return kinds
 
 
-def _parts(text: str) -> tuple[str, ...]:
+def _parse_kind(text: str) -> _KindFlag:
+    dimensions, _, kind = text.rpartition("=")
+    if not dimensions or kind not in _KINDS:
+        raise EvoSceneError(f"--kind cannot read {text!r}. Write 0-5=KIND, with one of {', '.join(_KINDS)}.")
+    return cast(_KindFlag, (dimensions, kind))
+
+
+def _parse_names(text: str) -> _NamesFlag:
+    vector, _, listed = text.partition("=")
+    names = _split_commas(listed)
+    if not vector or "" in names:
+        raise EvoSceneError("Write --names action=NAME,NAME, with a name for each dimension.")
+    return vector, names
+
+
+def _parse_mix(texts: Sequence[str]) -> tuple[Mix, ...] | None:
+    if not texts:
+        return None
+    topics = []
+    for topic in _split_commas(",".join(texts)):
+        if topic in get_args(Mix):
+            topics.append(cast(Mix, topic))
+        elif topic != "none":
+            raise EvoSceneError(f"--mix takes {', '.join(get_args(Mix))} or none.")
+    return tuple(topics)
+
+
+def _parse_fps(text: str | None) -> float | Literal["auto"] | None:
+    if text is None:
+        return None
+    if text == AUTO:
+        return "auto"
+    if not re.fullmatch(r"\d+(\.\d*)?", text) or float(text) == 0:
+        raise EvoSceneError(f"--fps cannot read {text!r}. Give frames a second, such as 30 or 16.7, or auto.")
+    return float(text)
+
+
+def _split_commas(text: str) -> tuple[str, ...]:
     return tuple(part.strip() for part in text.split(","))
 
 
-def _signals(robot: Robot, target: str, flag: str) -> Sequence[str]:
-    if target not in ("state", "action", *robot.signals):
-        raise EvoSceneError(f"{flag} names {target}. Give state, action, or one of: {', '.join(robot.signals)}.")
-    return getattr(robot, target) if target in ("state", "action") else (target,)
+def _signal_keys(robot: Robot, vector: str, flag: str) -> Sequence[str]:
+    """Returns the signals that make up `vector`, which is "state", "action" or one signal."""
+    if vector == "state":
+        return robot.state
+    if vector == "action":
+        return robot.action
+    if vector in robot.signals:
+        return (vector,)
+    raise EvoSceneError(f"{flag} names {vector}. Give state, action, or one of: {', '.join(robot.signals)}.")
 
 
-def _places(robot: Robot, names: dict[str, tuple[str, ...]], typed: str, flag: str) -> list[tuple[str, int]]:
-    """From numbers, ranges and names of the action's dimensions, or of another vector's after `VECTOR:`."""
-    target, _, parts = typed.partition(":")
-    if not parts or target not in ("state", "action", *robot.signals):
-        target, parts = "action", typed
-    places = robot.places(_signals(robot, target, flag))
-    known = [names[key][place] if key in names else robot.signals[key][place].name for key, place in places]
-    positions: list[int] = []
-    for part in _parts(parts):
-        if part in known and not part.isdecimal():
-            positions += [position for position, name in enumerate(known) if name == part]
-        elif part[:1].isdecimal() and (span := Selection.parse(part, flag).spans[0]).stop <= len(places):
-            positions += span
+def _parse_places(robot: Robot, names: _Names, text: str, flag: str) -> list[_Place]:
+    """Finds the dimensions that `text` lists by number, range or name, as in `0-5,gripper`.
+
+    They are the action's, unless the text starts with another vector, as in `state:0-5`.
+    """
+    vector, _, listed = text.partition(":")
+    if not listed or vector not in ("state", "action", *robot.signals):
+        vector = "action"
+        listed = text
+    places = robot.places(_signal_keys(robot, vector, flag))
+
+    dimension_names = []
+    for key, position in places:
+        if key in names:
+            dimension_names.append(names[key][position])
         else:
+            dimension_names.append(robot.signals[key][position].name)
+
+    chosen = []
+    for part in _split_commas(listed):
+        positions = _positions_of(part, dimension_names, flag)
+        if not positions:
             raise EvoSceneError(
-                f"{flag} must lie within the {target}'s dimensions, 0-{len(places) - 1}, or name one of them: "
-                f"{', '.join(known)}. It has {part!r}."
+                f"{flag} must lie within the {vector}'s dimensions, 0-{len(places) - 1}, or name "
+                f"one of them: {', '.join(dimension_names)}. It has {part!r}."
             )
-    return [places[position] for position in positions]
+        for position in positions:
+            chosen.append(places[position])
+    return chosen
+
+
+def _positions_of(part: str, dimension_names: Sequence[str], flag: str) -> Sequence[int]:
+    """Returns the positions that one name, number or range stands for, or none if it does not fit."""
+    if part in dimension_names and not part.isdecimal():
+        return [position for position, name in enumerate(dimension_names) if name == part]
+    if part[:1].isdecimal():
+        span = Selection.parse(part, flag).spans[0]
+        if span.stop <= len(dimension_names):
+            return span
+    return []

@@ -1,9 +1,13 @@
-"""Flags that settle a doubt about a source. An answer holds for the source that it was given for, and for no other."""
+"""Keeps track of the flags that settle a doubt about a source, such as --red-blue.
+
+An answer holds for the source that it was given for, and for no other.
+"""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from typing import NamedTuple
 
 from evoscene_pipeline.config.build import BuildConfig
+from evoscene_pipeline.config.reading import Cameras
 from evoscene_pipeline.plan.scan import ScanResult
 from evoscene_pipeline.sources.columns import chosen_cameras
 from evoscene_pipeline.sources.recording import BadInput
@@ -16,92 +20,142 @@ REMOVED = "removed_episodes"
 Answers = dict[str, dict[str, str]]  # By source, and by the flag's name.
 
 
-def settle(base: Manifest | None, survey: ScanResult, request: BuildConfig) -> Answers:
-    """The sources were read with the store's flags, so a question that those were not given for is asked here."""
-    answers = {source.name: dict(source.answers) for source in (base.sources if base else ())}
-    choices, removed = request.choices, request.corrections.removed_episodes
-    applied = {"instruction": choices.instruction, "red_blue": choices.red_blue}
-    applied[REMOVED] = removed or (base.flags.removed_episodes if base else None)
-    inherited = choices.inherited | (set() if removed else {REMOVED})
-    for source, topic, question in _questions(base, survey):
-        own = answers.setdefault(source, {})
-        if topic in inherited and own.get(topic) != applied[topic]:
+class _Question(NamedTuple):
+    source: str
+    topic: str  # The name of the flag that answers it.
+    text: str
+
+
+def collect_answers(existing: Manifest | None, scan: ScanResult, config: BuildConfig) -> Answers:
+    """Returns each source's answers, and refuses a question that was not answered for its source.
+
+    The sources were read with the store's flags. If those were given for other sources only, the
+    question is asked here.
+    """
+    answers: Answers = {}
+    if existing:
+        answers = {source.name: dict(source.answers) for source in existing.sources}
+
+    options = config.choices
+    inherited = set(options.inherited)
+    removed = config.corrections.removed_episodes
+    if not removed:
+        inherited.add(REMOVED)
+        removed = existing.flags.removed_episodes if existing else None
+    in_effect = {"instruction": options.instruction, "red_blue": options.red_blue, REMOVED: removed}
+
+    for source, topic, text in _questions(existing, scan):
+        source_answers = answers.setdefault(source, {})
+        value = in_effect[topic]
+        if topic in inherited and source_answers.get(topic) != value:
+            flag = "--" + topic.replace("_", "-")
             raise EvoSceneError(
-                f"{question.rstrip('.')}. The store's --{topic.replace('_', '-')} {applied[topic]} was not given for "
-                f"{source}, so say it again if it holds there too."
+                f"{text.rstrip('.')}. The store's {flag} {value} was not given for {source}, so say "
+                "it again if it holds there too."
             )
-        own[topic] = applied[topic] or ""
-    if base:
-        _settle_removals(base, survey, request, answers)
-        _check_one_instruction(base, survey, request)
-    _check_all_have_an_effect(base, survey, request)
+        source_answers[topic] = value or ""
+
+    if existing:
+        _answer_removals(existing, scan, config, answers)
+        _check_one_instruction(existing, scan, config)
+    if existing and not config.sources:
+        _check_no_flag_needs_sources(existing, config)
+    else:
+        _check_swap_has_an_effect(scan, config)
     return answers
 
 
-def _questions(base: Manifest | None, survey: ScanResult) -> Iterator[tuple[str, str, str]]:
-    """Each with its source and its flag's name."""
-    yield from ((source, REMOVED, question) for source, question in survey.removal_questions.items())
-    for name, offer in survey.offers.items():
-        for topic, question in offer.scan.questions.items():
+def _questions(existing: Manifest | None, scan: ScanResult) -> Iterator[_Question]:
+    for source, text in scan.removal_questions.items():
+        yield _Question(source, REMOVED, text)
+    stored = existing.episode_by_name if existing else {}
+    for name, scanned in scan.offers.items():
+        for topic, text in scanned.scan.questions.items():
             # The store has all the texts of its own episodes, and a correction chooses among them.
-            if topic != "instruction" or not base or name not in base.episode_by_name:
-                yield offer.episode.source, topic, offer.place.reword(question)
+            if topic == "instruction" and name in stored:
+                continue
+            yield _Question(scanned.episode.source, topic, scanned.place.reword(text))
 
 
-def _settle_removals(base: Manifest, survey: ScanResult, request: BuildConfig, answers: Answers) -> None:
-    """For stored episodes that their source no longer has."""
-    removed = request.corrections.removed_episodes
-    gone = [episode for episode in base.episodes if episode.name in survey.gone]
+def _answer_removals(existing: Manifest, scan: ScanResult, config: BuildConfig, answers: Answers) -> None:
+    """Records --removed-episodes for the sources that no longer have some stored episode."""
+    gone = [episode for episode in existing.episodes if episode.name in scan.gone]
+    removed = config.corrections.removed_episodes
     if removed:
-        for episode in gone if request.sources else (episode for episode in base.episodes if episode.dropped):
+        affected = gone
+        if not config.sources:
+            affected = [episode for episode in existing.episodes if episode.dropped]
+        for episode in affected:
             answers[episode.source][REMOVED] = removed
-    if unsettled := [
-        episode.name for episode in gone if not episode.dropped and REMOVED not in answers[episode.source]
-    ]:
+
+    unanswered = []
+    for episode in gone:
+        if not episode.dropped and REMOVED not in answers[episode.source]:
+            unanswered.append(episode.name)
+    if unanswered:
         raise EvoSceneError(
-            f"The store has {listing(unsettled)}, which its source no longer has. To leave that out of new runs, pass "
-            "--removed-episodes drop. If the files were removed only to save room, pass --removed-episodes keep."
+            f"The store has {listing(unanswered)}, which its source no longer has. To leave that out "
+            "of new runs, pass --removed-episodes drop. If the files were removed only to save room, "
+            "pass --removed-episodes keep."
         )
 
 
-def _check_one_instruction(base: Manifest, survey: ScanResult, request: BuildConfig) -> None:
-    """A store has one default text, so an answer for a new source must not undo an earlier source's."""
-    now, before = request.choices.instruction, base.settings.instruction
-    if now != before and not survey.offers.keys() <= base.episode_by_name.keys():
-        for source in base.sources:
-            if "instruction" in source.answers and source.name not in survey.sources:
-                raise EvoSceneError(
-                    f"--instruction {now} would also hold for {source.name}, whose tasks contradict each other and "
-                    f"were settled with --instruction {before}. If it is right there too, first run "
-                    f"`evoscene-pipeline build-teachers STORE --out STORE --instruction {now}`. Else use a new --out."
-                )
-
-
-def _check_all_have_an_effect(base: Manifest | None, survey: ScanResult, request: BuildConfig) -> None:
-    if base and not request.sources:
-        if idle := [flag for flag, differs in _reading_flags(base, request).items() if differs]:
+def _check_one_instruction(existing: Manifest, scan: ScanResult, config: BuildConfig) -> None:
+    """Refuses an answer for a new source that would undo an earlier one, as a store has one default text."""
+    now = config.choices.instruction
+    before = existing.settings.instruction
+    adds_episodes = any(name not in existing.episode_by_name for name in scan.offers)
+    if now == before or not adds_episodes:
+        return
+    for source in existing.sources:
+        if "instruction" in source.answers and source.name not in scan.sources:
             raise EvoSceneError(
-                f"{listing(idle)} can only act while the sources are read, and this command gives only a store. Give "
-                "the sources too. To read stored episodes in another way, build them into a new --out."
+                f"--instruction {now} would also hold for {source.name}, whose tasks contradict each "
+                f"other and were settled with --instruction {before}. If it is right there too, first "
+                f"run `evoscene-pipeline build-teachers STORE --out STORE --instruction {now}`. Else "
+                "use a new --out."
             )
-    elif request.choices.red_blue == "swap" and "red_blue" not in request.choices.inherited:
-        asked = ["red_blue" in offer.scan.questions for offer in survey.offers.values()]
-        if asked and not any(asked):
-            raise EvoSceneError("--red-blue swap acts only on Mobile ALOHA's files, and these are none. Omit it.")
 
 
-def _reading_flags(base: Manifest, request: BuildConfig) -> dict[str, bool]:
-    """For each, whether it asks for something else than the store has."""
-    choices, removed, same_cameras = request.choices, request.corrections.removed_episodes, not request.choices.cameras
-    with suppress(BadInput):  # The store has no such camera.
-        same_cameras = same_cameras or all(
-            chosen_cameras(source.cameras.values(), choices.cameras) == source.cameras for source in base.sources
+def _check_swap_has_an_effect(scan: ScanResult, config: BuildConfig) -> None:
+    options = config.choices
+    if options.red_blue != "swap" or "red_blue" in options.inherited or not scan.offers:
+        return
+    if not any("red_blue" in scanned.scan.questions for scanned in scan.offers.values()):
+        raise EvoSceneError("--red-blue swap acts only on Mobile ALOHA's files, and these are none. Omit it.")
+
+
+def _check_no_flag_needs_sources(existing: Manifest, config: BuildConfig) -> None:
+    """Refuses the flags that ask for something else than the store has, and act only on sources."""
+    options = config.choices
+    flags = []
+    if options.cameras and not _has_same_cameras(existing, options.cameras):
+        flags.append("--camera")
+    if options.red_blue != existing.flags.red_blue:
+        flags.append("--red-blue")
+    if options.keep_unqualified != existing.flags.keep_unqualified:
+        flags.append("--keep-unqualified")
+    if any(episode.number not in config.selection for episode in existing.episodes):
+        flags.append("--episodes")
+    removed = config.corrections.removed_episodes
+    restores_dropped = removed == "keep" and any(episode.dropped for episode in existing.episodes)
+    if removed not in (None, existing.flags.removed_episodes) and not restores_dropped:
+        flags.append("--removed-episodes")
+
+    if flags:
+        raise EvoSceneError(
+            f"{listing(flags)} can only act while the sources are read, and this command gives only a "
+            "store. Give the sources too. To read stored episodes in another way, build them into a "
+            "new --out."
         )
-    restores = removed == "keep" and len(base.kept_episodes) < len(base.episodes)
-    return {
-        "--camera": not same_cameras,
-        "--red-blue": choices.red_blue != base.flags.red_blue,
-        "--keep-unqualified": choices.keep_unqualified != base.flags.keep_unqualified,
-        "--episodes": any(episode.number not in request.selection for episode in base.episodes),
-        "--removed-episodes": removed not in (None, base.flags.removed_episodes) and not restores,
-    }
+
+
+def _has_same_cameras(existing: Manifest, cameras: Cameras) -> bool:
+    for source in existing.sources:
+        try:
+            chosen = chosen_cameras(source.cameras.values(), cameras)
+        except BadInput:  # The store has no such camera.
+            return False
+        if chosen != source.cameras:
+            return False
+    return True

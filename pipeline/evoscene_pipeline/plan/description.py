@@ -1,4 +1,4 @@
-"""The one description of a store's robot, from the store, the sources and the flags. It refuses what must not mix."""
+"""Describes a store's robot once, from the store, the sources and the flags, and refuses what must not mix."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,31 +8,39 @@ import numpy as np
 
 from evoscene_pipeline.config.build import BuildConfig
 from evoscene_pipeline.output import state
-from evoscene_pipeline.plan.changes import released_shards
-from evoscene_pipeline.plan.scan import EpisodeSchema, ScannedEpisode, ScanResult, difference
+from evoscene_pipeline.plan.changes import committed_shards
+from evoscene_pipeline.plan.episode_scan import EpisodeSchema, why_incompatible
+from evoscene_pipeline.plan.scan import ScannedEpisode, ScanResult
 from evoscene_pipeline.sources import evidence, kinds
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.format import mixing
 from evoscene_schemas.format.manifest import Flags, Manifest, Settings
 from evoscene_schemas.format.mixing import Conflict, Description, Extents
-from evoscene_schemas.format.robot import Robot, Signals, combined
+from evoscene_schemas.format.robot import Dimension, Robot, Signals, combined
 from evoscene_schemas.reader.index import Index
 from evoscene_schemas.storage.folder import Folder
 
 STORE = "the store"
-_APART = "Build them into separate stores"
 REMEDIES = {
-    "rates": f"{_APART}. If a stated rate is only a label, give the true one with --fps N. To mix them anyway, pass "
-    "--mix rates",
-    "units": f"Convert one of them, or {_APART.lower()}. To mix them anyway, pass --mix units",
-    "names": f"{_APART}, or choose other columns with --state and --action. If they mean the same, pass --mix names",
-    "kinds": f"{_APART}. If they are of one kind, say which, as in --kind 0-5=velocity or --kind 0-5=position",
+    "rates": (
+        "Build them into separate stores. If a stated rate is only a label, give the true one with "
+        "--fps N. To mix them anyway, pass --mix rates"
+    ),
+    "units": "Convert one of them, or build them into separate stores. To mix them anyway, pass --mix units",
+    "names": (
+        "Build them into separate stores, or choose other columns with --state and --action. If they "
+        "mean the same, pass --mix names"
+    ),
+    "kinds": (
+        "Build them into separate stores. If they are of one kind, say which, as in "
+        "--kind 0-5=velocity or --kind 0-5=position"
+    ),
 }
 
 
 @dataclass(frozen=True)
-class Described:
-    """These become the manifest's fields of the same names."""
+class StoreDescription:
+    """Holds the manifest's fields of the same names."""
 
     settings: Settings
     robot: Robot
@@ -42,52 +50,76 @@ class Described:
 
 
 @dataclass(frozen=True)
-class _Member:
-    """The store, or some like episodes of the sources."""
+class _Group:
+    """Describes episodes that are alike: those of the store, or some of a source."""
 
-    owner: str
+    name: str  # For messages.
     views: tuple[str, ...]
-    robot: Robot  # With what is declared or shown by the numbers.
+    robot: Robot  # With the kinds that are declared, or shown by the numbers.
     texts: tuple[str, ...]
-    is_new: bool = False
+    is_new: bool = False  # Its source adds episodes to the store.
 
     def description(self, flags: Flags) -> Description:
-        state, action = (
-            [dimension for key in keys for dimension in kinds.decided(key, self.robot.signals, flags)]
-            for keys in (self.robot.state, self.robot.action)
-        )
-        return Description(self.owner, state, action)
+        """Describes the state and the action, with the names and these flags applied."""
+        return Description(self.name, self._decided(self.robot.state, flags), self._decided(self.robot.action, flags))
+
+    def _decided(self, keys: Sequence[str], flags: Flags) -> list[Dimension]:
+        dimensions: list[Dimension] = []
+        for key in keys:
+            dimensions.extend(kinds.decided(key, self.robot.signals, flags))
+        return dimensions
 
 
-def describe(
-    folder: Folder, base: Manifest | None, survey: ScanResult, settings: Settings, request: BuildConfig
-) -> Described:
-    """`folder` holds `base`."""
-    base = base if base and base.episodes else None
-    added = [offer for name, offer in survey.offers.items() if not base or name not in base.episode_by_name]
-    members = [*([_store(folder, base, settings, request)] if base else []), *_sources(survey, added)]
-    if not members:
+def describe_store(
+    folder: Folder, existing: Manifest | None, scan: ScanResult, settings: Settings, config: BuildConfig
+) -> StoreDescription:
+    """Describes the store as it will be after this build. `folder` holds `existing`."""
+    if existing and not existing.episodes:
+        existing = None
+    stored = existing.episode_by_name if existing else {}
+    added = [scanned for name, scanned in scan.offers.items() if name not in stored]
+    groups = []
+    if existing:
+        groups.append(_store_group(folder, existing, settings, config))
+    groups.extend(_source_groups(scan, added))
+    if not groups:
         raise EvoSceneError("No episode is left to build.")
-    earlier = base.flags if base else Flags()
-    common = _common(members, is_named=bool(request.corrections.robot or earlier.robot))
-    choices = request.choices
-    flags = request.corrections.applied_to(earlier, common.robot).replace(
-        instruction=choices.instruction, keep_unqualified=choices.keep_unqualified, red_blue=choices.red_blue
+
+    corrections = config.corrections
+    earlier_flags = existing.flags if existing else Flags()
+    common = _merge_groups(groups, has_given_name=bool(corrections.robot or earlier_flags.robot))
+    flags = corrections.applied_to(earlier_flags, common.robot).replace(
+        instruction=config.choices.instruction,
+        keep_unqualified=config.choices.keep_unqualified,
+        red_blue=config.choices.red_blue,
     )
-    _refuse(mixing.meaning_conflict([member.description(flags) for member in members], flags.mix))
-    if base:
-        _check_earlier_flags_fit(members, earlier, flags, request.corrections.alone(flags, common.robot))
-        if added:
-            _check_one_label_fits(base, added, flags, request)
-    if (added or request.corrections.fps) and "rates" not in flags.mix:
-        _refuse(mixing.rate_conflict(_rates(base, added, flags, request)))
+
+    descriptions = [group.description(flags) for group in groups]
+    _refuse(mixing.meaning_conflict(descriptions, flags.mix))
+    if existing:
+        new_flags = corrections.without_earlier(flags, common.robot)
+        _check_earlier_flags_fit(groups, earlier_flags, new_flags, flags)
+    if existing and added:
+        _check_fps_fits_all(existing, added, flags, config)
+    if (added or corrections.fps) and "rates" not in flags.mix:
+        _refuse(_rate_conflict(existing, added, flags, config))
+
     signals = {key: kinds.decided(key, common.robot.signals, flags) for key in common.robot.signals}
     robot = common.robot.replace(name=flags.robot or common.robot.name, signals=signals)
-    if not base or added or (robot.state, robot.action) != (base.robot.state, base.robot.action):
-        extents = list(_extents(folder if base else None, robot, added))  # This also checks that the values are finite.
+    if not existing or added or robot.state != existing.robot.state or robot.action != existing.robot.action:
+        # Measuring the extents also checks that the values are finite.
+        extents = _store_extents(folder, robot) if existing else []
+        extents += _source_extents(added)
         if "units" not in flags.mix:
             _refuse(mixing.unit_conflict(extents, common.description(flags)))
-    return Described(settings.replace(views=common.views), robot, common.texts, flags, common.robot.signals)
+
+    return StoreDescription(
+        settings=settings.replace(views=common.views),
+        robot=robot,
+        texts=common.texts,
+        flags=flags,
+        found_signals=common.robot.signals,
+    )
 
 
 def _refuse(conflict: Conflict | None) -> None:
@@ -95,109 +127,178 @@ def _refuse(conflict: Conflict | None) -> None:
         raise EvoSceneError(f"{conflict.text}. {REMEDIES[conflict.topic]}.")
 
 
-def _store(folder: Folder, base: Manifest, settings: Settings, request: BuildConfig) -> _Member:
-    state, action = request.choices.state, request.choices.action
-    base.robot.dimensions((*state, *action))  # Refuses a column that it lacks.
-    if settings.instruction not in base.texts:
+def _store_group(folder: Folder, existing: Manifest, settings: Settings, config: BuildConfig) -> _Group:
+    options = config.choices
+    existing.robot.dimensions((*options.state, *options.action))  # Refuses a column that the store lacks.
+    if settings.instruction not in existing.texts:
         raise EvoSceneError(
-            f"--instruction {settings.instruction} is not among the text columns: {', '.join(base.texts)}."
+            f"--instruction {settings.instruction} is not among the text columns: {', '.join(existing.texts)}."
         )
-    robot = base.robot.replace(signals=base.found_signals or base.robot.signals, state=state, action=action)
-    if state != base.robot.state:  # The numbers were compared with the old one.
-        robot = robot.replace(signals=kinds.without_evidence(robot.signals))
-        indexed = released_shards(base)
-        shards, index = [shard for shard in base.shards if shard.number in indexed], Index(folder, base)
-        episodes = (next(index.source_rows(shards[position])) for position in evidence.spread_out(len(shards)))
-        signs = [evidence.gather(rows.signals, robot.signals, state) for rows in episodes]
-        robot = robot.replace(signals=kinds.with_evidence(robot, signs))
-    return _Member(STORE, base.settings.views, robot, base.texts)
+    signals = existing.found_signals or existing.robot.signals
+    robot = existing.robot.replace(signals=signals, state=options.state, action=options.action)
+    if options.state != existing.robot.state:  # The numbers were compared with the old state.
+        robot = _with_fresh_evidence(folder, existing, robot)
+    return _Group(STORE, existing.settings.views, robot, existing.texts)
 
 
-def _sources(survey: ScanResult, added: Sequence[ScannedEpisode]) -> Iterator[_Member]:
-    """One for each source. A merged one can have episodes whose actions mean different things, and then gives more."""
-    by_source: dict[tuple[str, EpisodeSchema], list[ScannedEpisode]] = defaultdict(list)
-    for offer in survey.offers.values():
-        by_source[offer.episode.source, offer.scan.form].append(offer)
-    growing, seen = {offer.episode.source for offer in added}, set()
-    for (source, form), offers in by_source.items():
-        signs = {offer.episode.name: offer.scan.signs for offer in offers if offer.scan.signs}
-        if not signs and (form, source in growing) in seen:
+def _with_fresh_evidence(folder: Folder, existing: Manifest, robot: Robot) -> Robot:
+    """Works out the kinds again, from the stored rows of the first episode in some shards."""
+    robot = robot.replace(signals=kinds.without_evidence(robot.signals))
+    committed = committed_shards(existing)
+    shards = [shard for shard in existing.shards if shard.number in committed]
+    index = Index(folder, existing)
+    signs = []
+    for position in evidence.spread_out(len(shards)):
+        rows = next(index.source_rows(shards[position]))
+        signs.append(evidence.gather(rows.signals, robot.signals, robot.state))
+    return robot.replace(signals=kinds.with_evidence(robot, signs))
+
+
+def _source_groups(scan: ScanResult, added: Sequence[ScannedEpisode]) -> Iterator[_Group]:
+    """Yields a group for each source, or several if it merges episodes whose actions differ in meaning."""
+    batches: dict[tuple[str, EpisodeSchema], list[ScannedEpisode]] = defaultdict(list)
+    for scanned in scan.offers.values():
+        batches[scanned.episode.source, scanned.scan.schema].append(scanned)
+    growing_sources = {scanned.episode.source for scanned in added}
+
+    seen = set()
+    for (source, schema), episodes in batches.items():
+        is_new = source in growing_sources
+        signs = {scanned.episode.name: scanned.scan.signs for scanned in episodes if scanned.scan.signs}
+        if not signs and (schema, is_new) in seen:
+            continue  # It would only repeat an earlier group.
+        seen.add((schema, is_new))
+
+        alike = evidence.group_alike(signs, schema.action)
+        if len(alike) <= 1:
+            yield _source_group(source, schema, signs, is_new)
             continue
-        seen.add((form, source in growing))
-        alike = evidence.alike(signs, form.action)
-        groups = {next(iter(group)): group for group in alike} if len(alike) > 1 else {source: signs}
-        for owner, group in groups.items():
-            robot = form.robot()
-            robot = robot.replace(signals=kinds.with_evidence(robot, list(group.values())))
-            yield _Member(owner, form.views, robot, form.texts, is_new=source in growing)
+        for group_signs in alike:
+            first_episode = next(iter(group_signs))
+            yield _source_group(first_episode, schema, group_signs, is_new)
 
 
-def _common(members: Sequence[_Member], is_named: bool) -> _Member:
-    """The views and the robot that all agree on, and the signals and texts that all of them have."""
-    first = members[0]
-    robot, texts = first.robot, first.texts
-    for member in members[1:]:
-        other = member.robot.replace(name=None) if is_named else member.robot
-        if cause := difference(member.views, other, first.views, robot):
+def _source_group(name: str, schema: EpisodeSchema, signs: dict[str, evidence.Signs], is_new: bool) -> _Group:
+    robot = schema.robot()
+    robot = robot.replace(signals=kinds.with_evidence(robot, list(signs.values())))
+    return _Group(name, schema.views, robot, schema.texts, is_new)
+
+
+def _merge_groups(groups: Sequence[_Group], has_given_name: bool) -> _Group:
+    """Returns the views and the robot that all agree on, with the signals and texts that all have.
+
+    If the user has given the robot's name, the sources' own names need not agree.
+    """
+    first = groups[0]
+    robot = first.robot
+    texts = first.texts
+    for group in groups[1:]:
+        other = group.robot.replace(name=None) if has_given_name else group.robot
+        cause = why_incompatible(group.views, other, first.views, robot)
+        if cause:
             raise EvoSceneError(
-                f"{member.owner} cannot share a store with {first.owner}: {cause}. Or build it into its own --out."
+                f"{group.name} cannot share a store with {first.name}: {cause}. Or build it into its own --out."
             )
-        shared = {key: found for key, found in robot.signals.items() if len(other.signals.get(key, ())) == len(found)}
-        signals = {key: combined(found, other.signals[key]) for key, found in shared.items()}
+        signals = {}
+        for key, dimensions in robot.signals.items():
+            if len(other.signals.get(key, ())) == len(dimensions):
+                signals[key] = combined(dimensions, other.signals[key])
         robot = robot.replace(name=robot.name or other.name, signals=signals)
-        texts = tuple(key for key in texts if key in member.texts)
-    return _Member(first.owner, first.views, robot, texts)
+        texts = tuple(key for key in texts if key in group.texts)
+    return _Group(first.name, first.views, robot, texts)
 
 
-def _check_earlier_flags_fit(members: Sequence[_Member], earlier: Flags, flags: Flags, now: Flags) -> None:
-    """What was said of the store's sources must not hide that a new one is different, unless it is said `now` too."""
+def _check_earlier_flags_fit(groups: Sequence[_Group], earlier: Flags, new: Flags, merged: Flags) -> None:
+    """Refuses a new source whose difference is hidden only by what was said of the store's sources.
+
+    `earlier` are the store's flags, `new` are this command's alone, and `merged` are both together.
+    """
     # Taking a kind back says nothing about the new source, whose kind the store would then take on.
-    said = {key: earlier.kinds.get(key, {}) | now.kinds.get(key, {}) for key in earlier.kinds | now.kinds}
-    flagged, found = members[0].description(flags.replace(kinds=said)), members[0].description(now)
-    filled = Description(STORE, combined(found.state, flagged.state), combined(found.action, flagged.action))
-    for description in (member.description(now) for member in members if member.is_new):
-        if mixing.meaning_conflict([filled, description], flags.mix):
-            _refuse(mixing.meaning_conflict([flagged, description], flags.mix))
+    kinds_ever_given = {}
+    for key in earlier.kinds | new.kinds:
+        kinds_ever_given[key] = earlier.kinds.get(key, {}) | new.kinds.get(key, {})
+    store = groups[0]
+    with_all_flags = store.description(merged.replace(kinds=kinds_ever_given))
+    with_new_flags = store.description(new)
+    filled_in = Description(
+        STORE,
+        combined(with_new_flags.state, with_all_flags.state),
+        combined(with_new_flags.action, with_all_flags.action),
+    )
+    for group in groups:
+        if not group.is_new:
+            continue
+        source = group.description(new)
+        if mixing.meaning_conflict([filled_in, source], merged.mix):
+            _refuse(mixing.meaning_conflict([with_all_flags, source], merged.mix))
 
 
-def _check_one_label_fits(base: Manifest, added: Sequence[ScannedEpisode], flags: Flags, request: BuildConfig) -> None:
-    """`--fps` labels a whole store, so it must not reach episodes for which it was not given."""
+def _check_fps_fits_all(existing: Manifest, added: Sequence[ScannedEpisode], flags: Flags, config: BuildConfig) -> None:
+    """Refuses an --fps that would reach episodes for which it was not given, as it labels a whole store."""
     if not flags.fps:
         return
-    correct = "`evoscene-pipeline build-teachers STORE --out STORE --fps {}`".format
-    if not request.corrections.fps:
-        if "rates" in flags.mix and (conflict := mixing.rate_conflict(_rates(base, added, flags, request))):
-            raise EvoSceneError(f"{conflict.text}, but an earlier --fps would label all alike. Run {correct('auto')}.")
-        return
-    for rate in {base.flags.fps or episode.fps for episode in base.kept_episodes}:
-        if not rate or mixing.rate_conflict({rate: STORE, flags.fps: "--fps"}):
+    is_from_earlier_command = not config.corrections.fps
+    if is_from_earlier_command:
+        conflict = _rate_conflict(existing, added, flags, config) if "rates" in flags.mix else None
+        if conflict:
             raise EvoSceneError(
-                f"--fps {flags.fps:g} would also relabel the store's episodes, which have "
-                f"{f'{rate:.3g} frames/s' if rate else 'no stated rate'}. If it is their rate too, first run "
-                f"{correct(f'{flags.fps:g}')}. If not, {_APART.lower()}, or omit --fps and pass --mix rates."
+                f"{conflict.text}, but an earlier --fps would label all alike. Run {_fps_command('auto')}."
             )
+        return
+
+    stored_rates = {existing.flags.fps or episode.fps for episode in existing.kept_episodes}
+    for rate in stored_rates:
+        if rate and not mixing.rate_conflict({rate: STORE, flags.fps: "--fps"}):
+            continue
+        given = f"{flags.fps:g}"
+        stored = f"{rate:.3g} frames/s" if rate else "no stated rate"
+        raise EvoSceneError(
+            f"--fps {given} would also relabel the store's episodes, which have {stored}. If it is "
+            f"their rate too, first run {_fps_command(given)}. If not, build them into separate "
+            "stores, or omit --fps and pass --mix rates."
+        )
 
 
-def _rates(
-    base: Manifest | None, added: Sequence[ScannedEpisode], flags: Flags, request: BuildConfig
-) -> dict[float, str]:
-    if isinstance(request.corrections.fps, float):
-        return {}
-    stored = {episode.fps for episode in base.kept_episodes} if base else set()
-    rates = {flags.fps or rate: STORE for rate in stored}
-    # An earlier --fps speaks for the rates that were stated then, and for no other.
-    rates |= {offer.episode.fps: offer.episode.name for offer in reversed(added) if offer.episode.fps not in stored}
-    return {rate: owner for rate, owner in rates.items() if rate}
+def _fps_command(value: str) -> str:
+    return f"`evoscene-pipeline build-teachers STORE --out STORE --fps {value}`"
 
 
-def _extents(folder: Folder | None, robot: Robot, added: Sequence[ScannedEpisode]) -> Iterator[Extents]:
-    if folder and (stored := state.committed(folder)):
-        index = Index(folder, stored)
-        spans = {episode.name: index.rows_of(episode) for episode in stored.kept_episodes}
-        yield Extents.of(STORE, spans, index.signals(robot.state), index.signals(robot.action))
+def _rate_conflict(
+    existing: Manifest | None, added: Sequence[ScannedEpisode], flags: Flags, config: BuildConfig
+) -> Conflict | None:
+    if isinstance(config.corrections.fps, float):
+        return None  # This command gives all episodes one rate.
+    stated_in_store = {episode.fps for episode in existing.kept_episodes} if existing else set()
+    owners: dict[float, str] = {}  # For each rate, who has it.
+    for stated in stated_in_store:
+        rate = flags.fps or stated
+        if rate:
+            owners[rate] = STORE
+    for scanned in reversed(added):  # So that each rate ends up with its first episode.
+        rate = scanned.episode.fps
+        # An earlier --fps speaks for the rates that were stated then, and for no other.
+        if rate and rate not in stated_in_store:
+            owners[rate] = scanned.episode.name
+    return mixing.rate_conflict(owners)
+
+
+def _store_extents(folder: Folder, robot: Robot) -> list[Extents]:
+    """Measures the range of values in the finished store, if there is one."""
+    manifest = state.committed(folder)
+    if not manifest:
+        return []
+    index = Index(folder, manifest)
+    rows = {episode.name: index.rows_of(episode) for episode in manifest.kept_episodes}
+    return [Extents.of(STORE, rows, index.signals(robot.state), index.signals(robot.action))]
+
+
+def _source_extents(added: Sequence[ScannedEpisode]) -> list[Extents]:
     by_source = defaultdict(list)
-    for offer in added:
-        by_source[offer.episode.source].append(offer)
-    for source, offers in by_source.items():
-        bounds = np.stack([offer.scan.bounds for offer in offers])
-        yield Extents(source, [offer.episode.name for offer in offers], bounds)
+    for scanned in added:
+        by_source[scanned.episode.source].append(scanned)
+    extents = []
+    for source, episodes in by_source.items():
+        names = [scanned.episode.name for scanned in episodes]
+        bounds = np.stack([scanned.scan.bounds for scanned in episodes])
+        extents.append(Extents(source, names, bounds))
+    return extents

@@ -1,4 +1,4 @@
-"""Deals episodes to shards. The result depends on the episodes and the settings, never on the machine."""
+"""Assigns episodes to shards. The result depends on the episodes and the settings, never on the machine."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,36 +8,46 @@ from evoscene_schemas.format.packing import Packing
 
 LOSSLESS_SHARE = 0.35  # Of an image's raw size; a little above that of real footage.
 # A small dataset is still spread over enough shards to keep several GPUs busy.
-ENOUGH_SHARDS, MIN_FRAMES = 32, 256
+ENOUGH_SHARDS = 32
+MIN_FRAMES = 256
 
 
 def frames_per_shard(settings: Settings, packings: Sequence[Packing], megabytes: float) -> int:
-    """As many as keep the largest column's tar within the size."""
-    images = len(settings.views) * settings.image_size**2 * 3 * LOSSLESS_SHARE
-    return int(megabytes * 1e6 / max(images, *(packing.member_bytes / settings.stride for packing in packings)))
+    """Returns how many frames keep the largest column's tar within the size."""
+    image_bytes = len(settings.views) * settings.image_size**2 * 3 * LOSSLESS_SHARE
+    feature_bytes = [packing.member_bytes / settings.stride for packing in packings]
+    return int(megabytes * 1e6 / max([image_bytes, *feature_bytes]))
 
 
 def assign_shards(episodes: Sequence[Episode], settings: Settings, limit: int) -> Iterator[list[Piece]]:
-    """Whole episodes in order. One that is longer than `limit` is cut, and its pieces get a shard each."""
-    target = min(limit, max(MIN_FRAMES, sum(episode.length for episode in episodes) // ENOUGH_SHARDS))
-    shard: list[Piece] = []
-    held = 0
+    """Yields the pieces of each shard, filling the shards with whole episodes in order.
+
+    An episode with more than `limit` frames is cut, and its pieces get a shard each.
+    """
+    total_frames = sum(episode.length for episode in episodes)
+    target = min(limit, max(MIN_FRAMES, total_frames // ENOUGH_SHARDS))
+    pieces: list[Piece] = []
+    frames = 0
     for episode in episodes:
-        if shard and held + episode.length > target:
-            yield shard
-            shard, held = [], 0
+        if pieces and frames + episode.length > target:
+            yield pieces
+            pieces = []
+            frames = 0
         if episode.length > limit:
-            yield from ([piece] for piece in _cut(episode, settings, limit))
+            for piece in _cut(episode, settings, limit):
+                yield [piece]
         else:
-            shard.append(Piece(episode=episode.name, start=0, stop=episode.length))
-            held += episode.length
-    if shard:
-        yield shard
+            pieces.append(Piece(episode=episode.name, start=0, stop=episode.length))
+            frames += episode.length
+    if pieces:
+        yield pieces
 
 
 def _cut(episode: Episode, settings: Settings, limit: int) -> Iterator[Piece]:
-    """Into near-equal pieces that start on the stride, with room for the horizon that each repeats."""
-    pieces = math.ceil(episode.length / max(limit - settings.horizon, settings.horizon))
-    size = math.ceil(episode.length / pieces / settings.stride) * settings.stride
-    for start in range(0, episode.length, size):
-        yield Piece(episode=episode.name, start=start, stop=min(start + size, episode.length))
+    """Cuts an episode into near-equal pieces that start on the stride."""
+    # Each piece also repeats the next horizon's frames, which need room too.
+    longest = max(limit - settings.horizon, settings.horizon)
+    count = math.ceil(episode.length / longest)
+    length = math.ceil(episode.length / count / settings.stride) * settings.stride
+    for start in range(0, episode.length, length):
+        yield Piece(episode=episode.name, start=start, stop=min(start + length, episode.length))

@@ -1,4 +1,4 @@
-"""From --teacher and --weights to the store's columns."""
+"""Turns --teacher and --weights into the store's columns."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,62 +18,95 @@ DEFAULT_TEACHERS = ("pi3", "lingbot-depth")
 _BUILT_IN_NETWORKS = ("pi3", "pi3x", "lingbot-depth", "moge", "dinov2")
 
 
-def chosen_teachers(request: BuildConfig, base: Manifest | None, adds_episodes: bool) -> tuple[str, ...]:
-    """Left out, they are the store's built-in teachers that have work to do. Code is never run on a store's word."""
-    if request.teachers or not (base and base.columns):
-        return request.teachers or DEFAULT_TEACHERS
-    built_in = [name for name in base.columns if name in _BUILT_IN_NETWORKS]
-    return tuple(
-        name for name in built_in if adds_episodes or not all(is_current(shard, name) for shard in base.shards)
-    )
+@dataclass(frozen=True)
+class TeacherSpec:
+    """Holds what a worker needs to load a teacher."""
+
+    reference: str  # As typed after --teacher.
+    weights: Mapping[str, str]
 
 
-def check_names(request: BuildConfig) -> "list[Outline]":
-    """Refuses a teacher or a network that is mistyped or named twice, with no weights fetched."""
+def chosen_teachers(config: BuildConfig, existing: Manifest | None, adds_episodes: bool) -> tuple[str, ...]:
+    """Returns the teachers to run. Without --teacher, they are the store's that have work to do."""
+    if config.teachers:
+        return config.teachers
+    if not existing or not existing.columns:
+        return DEFAULT_TEACHERS
+    teachers = []
+    for name in existing.columns:
+        if name not in _BUILT_IN_NETWORKS:
+            continue  # A store must not be able to make us run code that the user did not name.
+        if adds_episodes or not all(is_current(shard, name) for shard in existing.shards):
+            teachers.append(name)
+    return tuple(teachers)
+
+
+def check_names(config: BuildConfig) -> "list[Outline]":
+    """Refuses a teacher or a network that is mistyped or named twice, with no weights fetched.
+
+    It returns the outline of each teacher.
+    """
     import evoscene_teachers  # It imports torch, which the checks on the episodes do without.
 
-    outlines = [evoscene_teachers.outline(name, request.weights) for name in dict.fromkeys(request.teachers)]
-    names = [outline.name for outline in outlines]
-    if clashes := {name for name in names if names.count(name) > 1 or name in (FRAMES, INDEX)}:
-        raise EvoSceneError(f"The column name {clashes.pop()} is taken. Give your teacher's class another `name`.")
-    networks = dict.fromkeys([*_BUILT_IN_NETWORKS, *(network for outline in outlines for network in outline.networks)])
-    if unknown := [network for network in request.weights if network not in networks]:
-        raise EvoSceneError(f"--weights names no network called {unknown[0]!r}. Choose from {', '.join(networks)}.")
+    references = dict.fromkeys(config.teachers)
+    outlines = [evoscene_teachers.outline(reference, config.weights) for reference in references]
+    taken_names = {FRAMES, INDEX}
+    networks = dict.fromkeys(_BUILT_IN_NETWORKS)
+    for outline in outlines:
+        if outline.name in taken_names:
+            raise EvoSceneError(f"The column name {outline.name} is taken. Give your teacher's class another `name`.")
+        taken_names.add(outline.name)
+        networks |= dict.fromkeys(outline.networks)
+
+    for network in config.weights:
+        if network not in networks:
+            raise EvoSceneError(f"--weights names no network called {network!r}. Choose from {', '.join(networks)}.")
     return outlines
 
 
-def outlined_columns(request: BuildConfig, base: Manifest | None) -> dict[str, Column]:
-    """Sizes alone. A column that the store has is taken to be the same."""
+def outlined_columns(config: BuildConfig, existing: Manifest | None) -> dict[str, Column]:
+    """Returns columns that know only their sizes, for a dry run that fetches no weights.
+
+    A column that the store already has is taken to be the same.
+    """
+    if not config.teachers:
+        return {}
     columns = {}
-    for outline in check_names(request) if request.teachers else ():
-        card = TeacherCard(**outline.model_dump(exclude={"networks"}), weights={}, preprocessing={})
-        stored = base.columns.get(card.name) if base else None
-        columns[card.name] = Column(teacher=stored.teacher if stored else card, codec=_codec(request, base, card.name))
+    for outline in check_names(config):
+        if existing and outline.name in existing.columns:
+            card = existing.columns[outline.name].teacher
+        else:
+            card = TeacherCard(**outline.model_dump(exclude={"networks"}), weights={}, preprocessing={})
+        columns[outline.name] = Column(teacher=card, codec=_codec(config, existing, outline.name))
     return columns
 
 
 def prepared_columns(
-    request: BuildConfig, base: Manifest | None, settings: Settings
+    config: BuildConfig, existing: Manifest | None, settings: Settings
 ) -> tuple[dict[str, Column], dict[str, TeacherSpec]]:
-    """Fetches, checks and hashes every checkpoint here, because a worker that fails to start explains nothing."""
-    if not request.teachers:
+    """Returns each teacher's column and how to load it, by the column's name.
+
+    Every checkpoint is fetched, checked and hashed here, because a worker that fails to start
+    explains nothing.
+    """
+    if not config.teachers:
         return {}, {}
     import evoscene_teachers
 
-    check_names(request)
-    columns, recipes = {}, {}
-    for reference in dict.fromkeys(request.teachers):
-        found = evoscene_teachers.describe(reference, request.weights, settings.sensor_depth)
-        columns[found.card.name] = Column(teacher=found.card, codec=_codec(request, base, found.card.name))
-        recipes[found.card.name] = TeacherSpec(reference, found.weights)
-    return columns, recipes
+    check_names(config)
+    columns = {}
+    specs = {}
+    for reference in dict.fromkeys(config.teachers):
+        description = evoscene_teachers.describe(reference, config.weights, settings.sensor_depth)
+        name = description.card.name
+        columns[name] = Column(teacher=description.card, codec=_codec(config, existing, name))
+        specs[name] = TeacherSpec(reference, description.weights)
+    return columns, specs
 
 
-def _codec(request: BuildConfig, base: Manifest | None, column: str) -> Codec:
-    return request.codec or (base.columns[column].codec if base and column in base.columns else "int8")
-
-
-@dataclass(frozen=True)
-class TeacherSpec:
-    reference: str  # As typed after --teacher.
-    weights: Mapping[str, str]
+def _codec(config: BuildConfig, existing: Manifest | None, column: str) -> Codec:
+    if config.codec:
+        return config.codec
+    if existing and column in existing.columns:
+        return existing.columns[column].codec
+    return "int8"

@@ -1,96 +1,154 @@
-"""Which of a recording's cameras are the views, and which of its signals are the state and the action."""
+"""Chooses which of a recording's cameras are the views, and which signals are the state and the action."""
 
 from collections.abc import Collection, Iterator, Sequence
 
-from evoscene_pipeline.config.reading import Cameras, ReadOptions
-from evoscene_pipeline.sources.lerobot.galaxea import ARMS
-from evoscene_pipeline.sources.names import VIEWS, is_bookkeeping, own_view, usual_columns, usual_view
+from evoscene_pipeline.config.reading import Cameras, ReadOptions, arm_columns
+from evoscene_pipeline.sources.names import VIEWS, is_bookkeeping, usual_columns, view_name
 from evoscene_pipeline.sources.recording import BadInput, Recording
 from evoscene_schemas.format.robot import words
 
-_ROBOTWIN_ACTIONS = ("joint_action/", "action/", "next/")  # These groups hold other forms of the same action.
+# These groups hold other forms of the same action.
+_ROBOTWIN_ACTIONS = ("joint_action/", "action/", "next/")
 
 
-def map_cameras(recording: Recording, choices: ReadOptions) -> dict[str, str]:
-    """The camera for each view: the usual views first, in their fixed order."""
-    keys = recording.cameras.keys()
-    if not keys:
+def map_cameras(recording: Recording, options: ReadOptions) -> dict[str, str]:
+    """Returns the camera's key for each view, with the usual views first and in their fixed order."""
+    if not recording.cameras:
         raise BadInput(f"{recording.file} comes with no colour camera")
-    stored = [views for views in map(dict, choices.stored_cameras) if keys >= set(views.values())]
-    if choices.cameras:
-        views = chosen_cameras(keys, choices.cameras)
+    if options.cameras:
+        cameras = chosen_cameras(recording.cameras.keys(), options.cameras)
     else:
-        views = stored[0] if stored else _usual_cameras(recording)
-    return {view: views[view] for view in (*VIEWS, *views) if view in views}
+        cameras = _default_cameras(recording, options.stored_cameras)
+    usual_first = {view: cameras[view] for view in VIEWS if view in cameras}
+    return usual_first | cameras
 
 
-def map_signals(role: str, recording: Recording, choices: ReadOptions) -> tuple[str, ...]:
-    """`role` is "state" or "action". A faulty column is refused, and never replaced by another."""
+def chosen_cameras(keys: Collection[str], chosen: Cameras) -> dict[str, str]:
+    """Finds among `keys` the one camera that --camera names for each view."""
+    names_by_view: dict[str, list[str]] = {}
+    for view, name in chosen:
+        names_by_view.setdefault(view, []).append(name)
+
+    cameras = {}
+    for view, names in names_by_view.items():
+        matches = _matching_keys(keys, names)
+        if len(matches) != 1:
+            raise BadInput(
+                f"--camera {view}={'|'.join(names)} must match exactly one of the cameras: {', '.join(keys)}"
+            )
+        cameras[view] = matches[0]
+    return cameras
+
+
+def map_signals(role: str, recording: Recording, options: ReadOptions) -> tuple[str, ...]:
+    """Returns the columns that make up the `role`, which is "state" or "action".
+
+    A faulty column is refused, and never replaced by another.
+    """
     signals = recording.rows.signals
-    listing = ", ".join(f"{key} ({values.shape[1]})" for key, values in signals.items())
-    remedy = f"Choose with --{role} KEY,KEY from the numeric columns: {listing}"
-    keys: tuple[str, ...] = getattr(choices, role)
+    available = ", ".join(f"{key} ({values.shape[1]})" for key, values in signals.items())
+    remedy = f"Choose with --{role} KEY,KEY from the numeric columns: {available}"
+
+    keys: tuple[str, ...] = getattr(options, role)
     if not keys:
-        if role in recording.doubts:
-            raise BadInput(recording.doubts[role])
-        keys = getattr(recording, role) or _usual_signal(role, [*signals, *recording.faults])
-        if choices.arms_only and not (keys := arms_among(keys)):
-            raise BadInput(f"--arms-only is for Galaxea's columns. {remedy}")
+        keys = _default_signals(role, recording)
+        if options.arms_only:
+            keys = arm_columns(keys)
+            if not keys:
+                raise BadInput(f"--arms-only is for Galaxea's columns. {remedy}")
     if not keys:
         raise BadInput(f"cannot tell which columns are the {role}. {remedy}")
+
     for key in keys:
         if key in recording.faults:
-            raise BadInput(f"the {role} {key} of {recording.file} {recording.faults[key]}. Mend it. Or: {remedy}")
+            fault = recording.faults[key]
+            raise BadInput(f"the {role} {key} of {recording.file} {fault}. Mend it. Or: {remedy}")
         if key not in signals:
             raise BadInput(f"there is no column {key} for the {role}. {remedy}")
     return keys
 
 
-def arms_among(keys: Sequence[str]) -> tuple[str, ...]:
-    return tuple(key for key in keys if key.rpartition(".")[2] in ARMS)
+def notes_on_unused(recording: Recording, cameras: dict[str, str]) -> Iterator[str]:
+    """Yields a note on the cameras that are no view, and one on columns that may belong to the action."""
+    unused_cameras = [key for key in recording.cameras if key not in cameras.values()]
+    if unused_cameras:
+        yield f"these cameras are not used, and --camera chooses others: {', '.join(unused_cameras)}"
+
+    action_columns = set(map(_whole_column, recording.action))
+    unused_columns = []
+    for key in (*recording.rows.signals, *recording.faults):
+        if _whole_column(key) not in action_columns and _is_named_like_action(key):
+            unused_columns.append(key)
+    if unused_columns:
+        listed = ", ".join(unused_columns)
+        yield f"these columns are not part of the action, and --action chooses others: {listed}"
 
 
-def left_out(recording: Recording, cameras: dict[str, str]) -> Iterator[str]:
-    """A note on the cameras that are no view, and one on the columns that may belong to the action."""
-    if unused := [key for key in recording.cameras if key not in cameras.values()]:
-        yield f"these cameras are not used, and --camera chooses others: {', '.join(unused)}"
-    chosen = {key.partition("[")[0] for key in recording.action}
-    columns = [key for key in (*recording.rows.signals, *recording.faults) if key.partition("[")[0] not in chosen]
-    named = [key for key in columns if {"action", "actions"} & {*words(key)[:1], *words(key)[-1:]}]
-    if unused := [key for key in named if not key.startswith(_ROBOTWIN_ACTIONS) and not is_bookkeeping(key)]:
-        yield f"these columns are not part of the action, and --action chooses others: {', '.join(unused)}"
+def _whole_column(key: str) -> str:
+    """Removes the index from a part of a column: `action[0]` gives `action`."""
+    return key.partition("[")[0]
 
 
-def _usual_signal(role: str, keys: Sequence[str]) -> tuple[str, ...]:
-    """The column with a usual name, or else the only part of one, such as `action.joints`."""
-    columns = usual_columns(role, dict.fromkeys(keys))
+def _is_named_like_action(key: str) -> bool:
+    first_and_last = {*words(key)[:1], *words(key)[-1:]}
+    if first_and_last.isdisjoint({"action", "actions"}):
+        return False
+    return not key.startswith(_ROBOTWIN_ACTIONS) and not is_bookkeeping(key)
+
+
+def _default_signals(role: str, recording: Recording) -> tuple[str, ...]:
+    """Returns the format's own choice, or the column with a usual name, or the only part of one."""
+    if role in recording.doubts:
+        raise BadInput(recording.doubts[role])
+    formats_choice: tuple[str, ...] = getattr(recording, role)
+    if formats_choice:
+        return formats_choice
+    all_columns = dict.fromkeys([*recording.rows.signals, *recording.faults])
+    columns = usual_columns(role, all_columns)
     return tuple(columns) if len(columns) == 1 else ()
 
 
-def chosen_cameras(keys: Collection[str], chosen: Cameras) -> dict[str, str]:
-    views = {}
-    for view in dict.fromkeys(view for view, _ in chosen):
-        names = [name for other, name in chosen if other == view]
-        matches = [name for name in names if name in keys] or [
-            key for name in names for key in keys if key.endswith(f".{name}")
-        ]
-        if len(matches) != 1:
-            raise BadInput(
-                f"--camera {view}={'|'.join(names)} must match exactly one of the cameras: {', '.join(keys)}"
-            )
-        views[view] = matches[0]
-    return views
+def _matching_keys(keys: Collection[str], names: Sequence[str]) -> list[str]:
+    """Returns the keys that equal one of the names, or else those whose last part does."""
+    matches = [name for name in names if name in keys]
+    if matches:
+        return matches
+    for name in names:
+        matches += [key for key in keys if key.endswith(f".{name}")]
+    return matches
 
 
-def _usual_cameras(recording: Recording) -> dict[str, str]:
+def _default_cameras(recording: Recording, stored_cameras: Sequence[Cameras]) -> dict[str, str]:
+    """Returns the first of the store's camera sets that the recording has, or else goes by the names."""
+    for pairs in stored_cameras:
+        cameras = dict(pairs)
+        if set(cameras.values()) <= recording.cameras.keys():
+            return cameras
+    return _cameras_by_name(recording)
+
+
+def _cameras_by_name(recording: Recording) -> dict[str, str]:
     keys = [key for key in recording.cameras if key not in recording.spare_cameras]
-    named = [(usual_view(key) or own_view(key), key) for key in keys or recording.cameras]
-    if set(VIEWS) <= {view for view, _ in named}:
-        named = [(view, key) for view, key in named if view in VIEWS]
-    sound = dict(named) if len(named) == 1 else {view: key for view, key in named if key not in recording.doubts}
-    example = " ".join(f"--camera {view}={key}" for view, key in list(sound.items())[: len(VIEWS)])
-    if doubt := next((recording.doubts[key] for _, key in named if key in recording.doubts), None):
-        raise BadInput(f"{doubt}. Mend that, or choose the cameras, as in: {example or '--camera VIEW=KEY'}")
-    if len(named) > len(VIEWS) or len({view.lower() for view, _ in named}) < len(named):
+    candidates = {key: view_name(key) for key in keys or recording.cameras}
+    if set(VIEWS) <= set(candidates.values()):
+        candidates = {key: view for key, view in candidates.items() if view in VIEWS}
+
+    for key in candidates:
+        if recording.doubts.get(key):
+            example = _example_flags(candidates, recording) or "--camera VIEW=KEY"
+            raise BadInput(f"{recording.doubts[key]}. Mend that, or choose the cameras, as in: {example}")
+
+    distinct_views = {view.lower() for view in candidates.values()}
+    if len(candidates) > len(VIEWS) or len(distinct_views) < len(candidates):
+        example = _example_flags(candidates, recording)
         raise BadInput(f"cannot tell which cameras to use among {', '.join(keys)}. Choose them, as in: {example}")
-    return dict(named)
+    return {view: key for key, view in candidates.items()}
+
+
+def _example_flags(view_by_key: dict[str, str], recording: Recording) -> str:
+    """Writes --camera flags for the cameras that are in no doubt, or for the only one there is."""
+    flags = {}
+    for key, view in view_by_key.items():
+        if key not in recording.doubts or len(view_by_key) == 1:
+            flags[view] = f"--camera {view}={key}"
+    return " ".join(list(flags.values())[: len(VIEWS)])

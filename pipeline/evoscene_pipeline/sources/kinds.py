@@ -1,4 +1,7 @@
-"""Decides each dimension's kind: by the user's flag, the dataset's declaration, its numbers, and last its name."""
+"""Decides whether each dimension is a position, a velocity or a gripper.
+
+The user's flag counts most, then the dataset's declaration, then the numbers, and last the name.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,9 +11,14 @@ from evoscene_pipeline.sources.recording import DECLARED
 from evoscene_schemas.format.manifest import Flags
 from evoscene_schemas.format.robot import TRACKS_CHANGE, UNRELATED, Dimension, Kind, Robot, Signals, words
 
-BY_FLAG, BY_NAME = "given by a flag", "its name says so"
-IS_STATE, TRACKS_STATE = "it is a state", "it tracks the state"
-SHARE_OF_EPISODES, OUTVOTED = 1 / 3, 4  # A sign must show this often, and this many times as often as its opposite.
+# The evidence that a dimension records for its kind.
+BY_FLAG = "given by a flag"
+BY_NAME = "its name says so"
+IS_STATE = "it is a state"
+TRACKS_STATE = "it tracks the state"
+
+SHARE_OF_EPISODES = 1 / 3  # A sign must show this often ...
+OUTVOTED = 4  # ... and this many times as often as its opposite.
 
 _AXES = {"x", "y", "z", "roll", "pitch", "yaw", "rx", "ry", "rz"}
 _SIDES = {"left", "right", "l", "r", "main", "follower", "arm", "robot", "ee", "eef", "k"}
@@ -22,98 +30,142 @@ _VELOCITY_ENDINGS |= {f"d{axis}" for axis in _AXES}
 
 
 def with_evidence(robot: Robot, episodes: Sequence[Signs]) -> Signals:
-    """Fills in the kinds that are not declared from the signs in some episodes."""
-    places = robot.places(robot.state)
-
-    def judged(key: str, place: int, dimension: Dimension) -> Dimension:
-        if dimension.kind != "unknown":
-            return dimension
-        if key in robot.state:
-            return dimension.replace(kind="position", evidence=IS_STATE)
-        sign = _prevailing([signs[key][place] for signs in episodes if key in signs])
-        if sign.tracks == "change":
-            return dimension.replace(kind="velocity", evidence=TRACKS_CHANGE)
-        if sign.tracks == "state":
-            return dimension.replace(kind="position", evidence=TRACKS_STATE, tracks=places[sign.which])
-        return dimension.replace(evidence=UNRELATED if sign.tracks == "neither" else "it moves too little to tell")
-
-    return {key: tuple(judged(key, *entry) for entry in enumerate(found)) for key, found in robot.signals.items()}
+    """Fills in the kinds that are not declared, from the signs in some episodes."""
+    state_places = robot.places(robot.state)
+    signals = {}
+    for key, dimensions in robot.signals.items():
+        judged = []
+        for position, dimension in enumerate(dimensions):
+            if dimension.kind != "unknown":
+                judged.append(dimension)
+            elif key in robot.state:
+                judged.append(dimension.replace(kind="position", evidence=IS_STATE))
+            else:
+                sign = _prevailing_sign([signs[key][position] for signs in episodes if key in signs])
+                judged.append(_with_sign(dimension, sign, state_places))
+        signals[key] = tuple(judged)
+    return signals
 
 
 def without_evidence(signals: Signals) -> Signals:
-    """Forgets what was concluded from the numbers."""
-
-    def blank(dimension: Dimension) -> Dimension:
-        is_stated = not dimension.evidence or dimension.evidence.startswith(DECLARED)
-        return dimension if is_stated else Dimension(name=dimension.name, kind="unknown")
-
-    return {key: tuple(map(blank, found)) for key, found in signals.items()}
+    """Forgets the kinds that were concluded from the numbers, and keeps those that are declared."""
+    return {key: tuple(map(_only_declared, dimensions)) for key, dimensions in signals.items()}
 
 
 def decided(key: str, signals: Signals, flags: Flags) -> tuple[Dimension, ...]:
-    """One signal's dimensions, once the names and the user's flags have had their say."""
-    found = list(signals[key])
-    tracked = {other: _named(other, signals[other], flags) for other in {d.tracks[0] for d in found if d.tracks}}
-    for place, dimension in enumerate(found):
-        if dimension.tracks and dimension.evidence == TRACKS_STATE:  # It is whatever the state holds there.
-            other, its_place = dimension.tracks
-            if (kind := tracked[other][its_place].kind) in ("velocity", "unknown"):
+    """Returns one signal's final dimensions, once the names and the user's flags are applied."""
+    state_signals: Signals = {}
+    dimensions = []
+    for dimension in signals[key]:
+        # A dimension that tracks the state is whatever the state holds there.
+        if dimension.tracks and dimension.evidence == TRACKS_STATE:
+            state_key, position = dimension.tracks
+            if state_key not in state_signals:
+                state_signals[state_key] = _apply_names_and_flags(state_key, signals[state_key], flags)
+            kind = state_signals[state_key][position].kind
+            if kind in ("velocity", "unknown"):
                 what = "a velocity" if kind == "velocity" else "a dimension of unknown kind"
-                found[place] = dimension.replace(kind=kind, evidence=f"it tracks {what} in the state")
-    return _named(key, found, flags)
+                dimension = dimension.replace(kind=kind, evidence=f"it tracks {what} in the state")
+        dimensions.append(dimension)
+    return _apply_names_and_flags(key, dimensions, flags)
 
 
-def _named(key: str, found: Sequence[Dimension], flags: Flags) -> tuple[Dimension, ...]:
-    if names := flags.names.get(key):
-        found = [dimension.replace(name=name) for dimension, name in zip(found, names, strict=True)]
+def _with_sign(dimension: Dimension, sign: Sign, state_places: Sequence[tuple[str, int]]) -> Dimension:
+    if sign.tracks == "change":
+        return dimension.replace(kind="velocity", evidence=TRACKS_CHANGE)
+    if sign.tracks == "state":
+        return dimension.replace(kind="position", evidence=TRACKS_STATE, tracks=state_places[sign.which])
+    if sign.tracks == "neither":
+        return dimension.replace(evidence=UNRELATED)
+    return dimension.replace(evidence="it moves too little to tell")
+
+
+def _only_declared(dimension: Dimension) -> Dimension:
+    if not dimension.evidence or dimension.evidence.startswith(DECLARED):
+        return dimension
+    return Dimension(name=dimension.name, kind="unknown")
+
+
+def _prevailing_sign(signs: Sequence[Sign]) -> Sign:
+    """Returns what one dimension tracks in enough of the episodes."""
+    tested = [sign for sign in signs if sign.tracks != "untested"]
+    if not tested:
+        return Sign("untested")
+    votes = Counter(Sign(sign.tracks, sign.which) for sign in tested)
+    votes_by_tracks = Counter(sign.tracks for sign in tested)
+    clear_signs = {Sign(sign.tracks, sign.which) for sign in tested if sign.is_clear}
+
+    for sign, count in votes.most_common():
+        if sign.tracks == "neither":
+            continue
+        opposing_votes = votes_by_tracks["change" if sign.tracks == "state" else "state"]
+        is_no_accident = count > 1 or (sign in clear_signs and 2 * count >= len(tested))
+        is_frequent = count >= SHARE_OF_EPISODES * len(tested)
+        wins_vote = votes_by_tracks[sign.tracks] >= OUTVOTED * opposing_votes
+        if is_no_accident and is_frequent and wins_vote:
+            return sign
+    return Sign("neither")
+
+
+def _apply_names_and_flags(key: str, dimensions: Sequence[Dimension], flags: Flags) -> tuple[Dimension, ...]:
+    new_names = flags.names.get(key)
+    if new_names:
+        pairs = zip(dimensions, new_names, strict=True)
+        dimensions = [dimension.replace(name=name) for dimension, name in pairs]
+
+    flagged_kinds = flags.kinds.get(key, {})
     result = []
-    for place, dimension in enumerate(found):
-        named, flagged = _named_kind(key, found, place), flags.kinds.get(key, {}).get(place)
-        # Joints are told from poses by this, whatever their kind is said to be.
-        kept = f"; {UNRELATED}" if dimension.evidence == UNRELATED and (flagged or named) != "gripper" else ""
-        if flagged:
-            dimension = dimension.replace(kind=flagged, evidence=BY_FLAG + kept)
-        elif named and (dimension.kind == "unknown" or (dimension.evidence, named) == (IS_STATE, "velocity")):
-            dimension = dimension.replace(kind=named, evidence=BY_NAME + kept)
-        elif dimension.kind == "position" and named == "gripper":  # Numbers cannot tell a gripper from a joint.
-            dimension = dimension.replace(kind=named, evidence="; ".join(filter(None, [dimension.evidence, BY_NAME])))
-        result.append(dimension)
+    for position, dimension in enumerate(dimensions):
+        by_name = _kind_by_name(key, dimension.name, dimensions)
+        result.append(_with_final_kind(dimension, flagged_kinds.get(position), by_name))
     return tuple(result)
 
 
-def _prevailing(signs: Sequence[Sign]) -> Sign:
-    tested = [sign for sign in signs if sign.tracks != "untested"]
-    ways = Counter(sign.tracks for sign in tested)
-    for (tracks, which), count in Counter((sign.tracks, sign.which) for sign in tested).most_common():
-        sign, opposed = Sign(tracks, which), ways["change" if tracks == "state" else "state"]
-        is_clear = any(other.is_clear for other in tested if (other.tracks, other.which) == (tracks, which))
-        is_no_accident = count > 1 or (is_clear and 2 * count >= len(tested))
-        is_usual = count >= SHARE_OF_EPISODES * len(tested) and ways[tracks] >= OUTVOTED * opposed
-        if tracks != "neither" and is_no_accident and is_usual:
-            return sign
-    return Sign("neither" if tested else "untested")
+def _with_final_kind(dimension: Dimension, by_flag: Kind | None, by_name: Kind | None) -> Dimension:
+    # Joints are told from poses by this evidence, so it stays whatever their kind is said to be.
+    kept_evidence = ""
+    if dimension.evidence == UNRELATED and (by_flag or by_name) != "gripper":
+        kept_evidence = f"; {UNRELATED}"
+
+    if by_flag:
+        return dimension.replace(kind=by_flag, evidence=BY_FLAG + kept_evidence)
+    if by_name is None:
+        return dimension
+    is_velocity_in_state = dimension.evidence == IS_STATE and by_name == "velocity"
+    if dimension.kind == "unknown" or is_velocity_in_state:
+        return dimension.replace(kind=by_name, evidence=BY_NAME + kept_evidence)
+    if dimension.kind == "position" and by_name == "gripper":  # Numbers cannot tell a gripper from a joint.
+        evidence = f"{dimension.evidence}; {BY_NAME}" if dimension.evidence else BY_NAME
+        return dimension.replace(kind=by_name, evidence=evidence)
+    return dimension
 
 
-def _named_kind(key: str, signal: Sequence[Dimension], place: int) -> Kind | None:
-    name = signal[place].name
+def _kind_by_name(key: str, name: str, siblings: Sequence[Dimension]) -> Kind | None:
+    """Tells a dimension's kind from its own name, or else from its signal's."""
+    name_words = words(name)
     # `wz` is a rate of turning beside `vx`, and part of a rotation vector beside `x`.
-    if {"wx", "wy", "wz"}.intersection(words(name)[-1:]):
-        return "velocity" if any(words(other.name) == (*words(name)[:-1], "vx") for other in signal) else None
-    return _kind_of(name) or _kind_of(key)
+    if name_words and name_words[-1] in ("wx", "wy", "wz"):
+        vx_words = (*name_words[:-1], "vx")
+        has_vx = any(words(sibling.name) == vx_words for sibling in siblings)
+        return "velocity" if has_vx else None
+    return _well_known_kind(name) or _well_known_kind(key)
 
 
-def _kind_of(name: str) -> Kind | None:
-    """Only for names that are well known as a whole: `gripper_link_x` is no gripper, and `wrist_twist` no twist."""
-    found = [word for word in words(name) if not word.isdecimal()]
-    without_axis = found[:-1] if len(found) > 1 and found[-1] in _AXES else found
-    if not found:
+def _well_known_kind(name: str) -> Kind | None:
+    """Knows a name only as a whole: `gripper_link_x` is no gripper, and `wrist_twist` no twist."""
+    name_words = [word for word in words(name) if not word.isdecimal()]
+    if not name_words:
         return None
-    is_twist = without_axis != found and without_axis[-1] in ("linear", "angular")
-    if is_twist or without_axis[-1] in _VELOCITY_ENDINGS or ("delta" in found and _DELTA_WORDS.issuperset(found)):
+    ends_with_axis = len(name_words) > 1 and name_words[-1] in _AXES
+    ending = name_words[-2] if ends_with_axis else name_words[-1]
+
+    is_twist = ends_with_axis and ending in ("linear", "angular")
+    is_delta = "delta" in name_words and _DELTA_WORDS.issuperset(name_words)
+    if is_twist or is_delta or ending in _VELOCITY_ENDINGS:
         return "velocity"
-    if "gripper" in found and _GRIPPER_WORDS.issuperset(found):
+    if "gripper" in name_words and _GRIPPER_WORDS.issuperset(name_words):
         return "gripper"
-    is_position = (
-        name.endswith(".pos") or found[-1] == "qpos" or found[-2:] in (["joint", "position"], ["joint", "positions"])
-    )
-    return "position" if is_position else None
+    is_joint_position = name_words[-2:] in (["joint", "position"], ["joint", "positions"])
+    if is_joint_position or name.endswith(".pos") or name_words[-1] == "qpos":
+        return "position"
+    return None

@@ -1,4 +1,4 @@
-"""The usual names of cameras and columns, and which arrays are pictures."""
+"""Knows the usual names of cameras and columns, and tells which arrays are pictures."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -7,9 +7,12 @@ from typing import Literal
 from evoscene_schemas.format.record import MAX_NAME_BYTES
 from evoscene_schemas.format.robot import words
 
-Shows = Literal["colour", "depth", "either"]  # "either" may be a colour camera, and may be something else.
+# What a picture shows. "either" may be a colour camera, and may be something else.
+Shows = Literal["colour", "depth", "either"]
 
-SMALLEST_IMAGE, SMALLEST_NAMED_IMAGE = 16, 8
+# In pixels, for the shorter side. An array that is named like a picture may be smaller.
+SMALLEST_IMAGE = 16
+SMALLEST_NAMED_IMAGE = 8
 VIEWS = ("head", "left_wrist", "right_wrist")
 USUAL_SIGNALS = {
     "state": ("observation.state", "state", "observation.qpos", "qpos"),
@@ -17,16 +20,17 @@ USUAL_SIGNALS = {
 }
 
 _FILLER = {"observation", "observations", "image", "images", "cam", "camera", "rgb", "color", "depth", "depths", "0"}
-_USUAL = {
-    frozenset(spelling.split()): view
-    for view, spellings in {
-        "head": ("head", "high", "top head"),
-        "left_wrist": ("left wrist", "left hand"),
-        "right_wrist": ("right wrist", "right hand"),
-    }.items()
-    for spelling in spellings
+_VIEW_BY_WORDS = {
+    frozenset({"head"}): "head",
+    frozenset({"high"}): "head",
+    frozenset({"top", "head"}): "head",
+    frozenset({"left", "wrist"}): "left_wrist",
+    frozenset({"left", "hand"}): "left_wrist",
+    frozenset({"right", "wrist"}): "right_wrist",
+    frozenset({"right", "hand"}): "right_wrist",
 }
 _ROBOTWIN_WRISTS = {"left_camera": "left_wrist", "right_camera": "right_wrist"}
+_DEPTH_WORDS = {"depth", "depths"}
 _COLOUR_WORDS = {"rgb", "color", "colour"}
 _PICTURE_WORDS = _COLOUR_WORDS | {"image", "images", "img", "cam", "camera", "pixels"}
 _MEASUREMENT_WORDS = {"intrinsic", "intrinsics", "extrinsic", "extrinsics", "tactile", "touch", "pressure", "force"}
@@ -34,66 +38,105 @@ _MEASUREMENT_WORDS |= {"mask", "segmentation", "flow", "normal", "normals", "poi
 
 
 def camera_words(key: str) -> frozenset[str]:
-    """What tells a camera from the others: `observation.images.cam_left_wrist` is {left, wrist}."""
+    """Returns the words that tell a camera apart: `observation.images.cam_left_wrist` gives {left, wrist}."""
     return frozenset(re.findall(r"[^\W_]+", key.lower())) - _FILLER
 
 
-def usual_view(key: str) -> str | None:
-    return _ROBOTWIN_WRISTS.get(key.rpartition(".")[2]) or _USUAL.get(camera_words(key))
-
-
-def own_view(key: str) -> str:
-    """A camera's own name, in the characters that a tar member's name can hold."""
-    name = re.sub(r"[^\w-]+", "_", re.sub(r"^observations?\.(images?\.)?", "", key)).strip("_-")
-    return name.encode()[:MAX_NAME_BYTES].decode(errors="ignore") or "camera"
+def view_name(key: str) -> str:
+    """Returns the usual view that a camera's key stands for, or else the camera's own name."""
+    last_part = key.rpartition(".")[2]
+    usual_view = _ROBOTWIN_WRISTS.get(last_part) or _VIEW_BY_WORDS.get(camera_words(key))
+    if usual_view:
+        return usual_view
+    name = re.sub(r"^observations?\.(images?\.)?", "", key)
+    # It becomes part of a tar member's name, which limits its characters and its length.
+    name = re.sub(r"[^\w-]+", "_", name).strip("_-")
+    name = name.encode()[:MAX_NAME_BYTES].decode(errors="ignore")
+    return name or "camera"
 
 
 def usual_columns(role: str, keys: Collection[str]) -> list[str]:
-    """The column with a usual name for the "state" or the "action", or else its parts, such as `action.joints`."""
-    whole = [key for key in USUAL_SIGNALS[role] if key in keys][:1]
-    return whole or [key for key in keys if key.startswith(tuple(f"{name}." for name in USUAL_SIGNALS[role]))]
+    """Returns the column with a usual name for the "state" or the "action".
+
+    If there is none, it returns the parts of one, such as `action.joints`.
+    """
+    for name in USUAL_SIGNALS[role]:
+        if name in keys:
+            return [name]
+    prefixes = tuple(f"{name}." for name in USUAL_SIGNALS[role])
+    return [key for key in keys if key.startswith(prefixes)]
 
 
 def camera_shows(key: str, is_grey: bool) -> Shows:
-    """For what is known to be a picture."""
-    if {"depth", "depths"}.isdisjoint(words(key)) or _COLOUR_WORDS.intersection(words(key)):
+    """Tells by its name what a column shows that is known to hold pictures."""
+    if not _is_named_like_depth(key):
         return "colour"
     return "depth" if is_grey else "either"
 
 
 def array_shows(key: str, shape: tuple[int, ...], is_bytes: bool) -> Shows | None:
-    """For an array of plain numbers in each row. None if it is no picture, such as a camera's matrix."""
-    is_named = not _PICTURE_WORDS.isdisjoint(words(key))
-    has_channels = len(shape) == 2 or (len(shape) == 3 and bool({shape[0], shape[2]} & {1, 3, 4}))
-    if not has_channels or sorted(shape)[-2] < (SMALLEST_NAMED_IMAGE if is_named else SMALLEST_IMAGE):
+    """Tells what a column shows that holds an array of plain numbers in each row.
+
+    It returns None if the array is no picture, such as a camera's matrix.
+    """
+    is_named_like_picture = _has_word(key, _PICTURE_WORDS)
+    smallest_side = SMALLEST_NAMED_IMAGE if is_named_like_picture else SMALLEST_IMAGE
+    if not _is_shaped_like_picture(shape, smallest_side):
         return None
+
     is_grey = len(shape) == 2 or 1 in shape
-    if (shows := camera_shows(key, is_grey)) != "colour" or (is_bytes and not is_grey):
-        return shows
-    if _MEASUREMENT_WORDS.intersection(words(key)):
-        return None
-    if is_named and (is_bytes or not is_grey):
+    if _is_named_like_depth(key):
+        return camera_shows(key, is_grey)
+    if is_bytes and not is_grey:
         return "colour"
-    return None if len(shape) == 2 and not is_named else "either"
+    if _has_word(key, _MEASUREMENT_WORDS):
+        return None
+    if is_named_like_picture:
+        return "colour" if is_bytes or not is_grey else "either"
+    return None if len(shape) == 2 else "either"
 
 
 def camera_doubts(shown: Mapping[str, Shows]) -> tuple[dict[str, str], frozenset[str]]:
-    """Why each doubtful camera must not be taken unasked, and those among them that are surely depth."""
-    colours = {camera_words(key) for key, shows in shown.items() if shows == "colour"}
-    doubts, spare = {}, set()
-    for key in (key for key, shows in shown.items() if shows == "either"):
-        if camera_shows(key, is_grey=True) != "depth":
+    """Returns why each doubtful camera must not be taken unasked, and those that are surely depth."""
+    colour_cameras = {camera_words(key) for key, shows in shown.items() if shows == "colour"}
+    doubts = {}
+    surely_depth = set()
+    for key, shows in shown.items():
+        if shows != "either":
+            continue
+        if not _is_named_like_depth(key):
             doubts[key] = f"{key} holds arrays that may be pictures, or other measurements"
             continue
         doubts[key] = f"{key} is named like a depth map, and is not declared as one"
-        # It is depth if it is named so and nothing else, or after another camera.
-        if key.rpartition(".")[2].lower() == "depth" or camera_words(key) in colours:
-            spare.add(key)
-    return doubts, frozenset(spare)
+        # It is depth if it is named so and nothing else, or is named after another camera.
+        last_part = key.rpartition(".")[2]
+        if last_part.lower() == "depth" or camera_words(key) in colour_cameras:
+            surely_depth.add(key)
+    return doubts, frozenset(surely_depth)
 
 
 def is_bookkeeping(key: str) -> bool:
-    """Whether a column counts or labels rows. In `action.index` and `index_finger`, the index is a finger."""
-    found = words(key)
-    is_counter = found[-1:] == ("index",) and not key.startswith("action.")
-    return is_counter or found[-1:] == ("timestamp",) or found[-2:] == ("is", "pad") or "annotation" in found
+    """Tells whether a column only counts or labels rows."""
+    key_words = words(key)
+    # In `action.index` and `index_finger`, the index is a finger.
+    if key_words[-1:] == ("index",) and not key.startswith("action."):
+        return True
+    return key_words[-1:] == ("timestamp",) or key_words[-2:] == ("is", "pad") or "annotation" in key_words
+
+
+def _has_word(key: str, wanted: set[str]) -> bool:
+    return not wanted.isdisjoint(words(key))
+
+
+def _is_named_like_depth(key: str) -> bool:
+    return _has_word(key, _DEPTH_WORDS) and not _has_word(key, _COLOUR_WORDS)
+
+
+def _is_shaped_like_picture(shape: tuple[int, ...], smallest_side: int) -> bool:
+    if len(shape) not in (2, 3):
+        return False
+    channel_counts = (1, 3, 4)
+    if len(shape) == 3 and shape[0] not in channel_counts and shape[2] not in channel_counts:
+        return False
+    shorter_side = sorted(shape)[-2]
+    return shorter_side >= smallest_side

@@ -1,12 +1,16 @@
 """The same episodes in every format."""
 
 import shutil
+import subprocess
+import sys
 import tarfile
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import evoscene_pipeline
 from testkit import sources
 from testkit.commands import build, contents, refused, stamps, try_build
 from tests.pipeline.checks import assert_holds
@@ -29,6 +33,40 @@ WRITERS = {
     "galaxea-2026": sources.galaxea,
     "galaxea-2025": partial(sources.galaxea, year=2025),
 }
+TOY_FORMAT = """
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from evoscene_pipeline.sources.recording import Dataset, EpisodeRef, Recording, dimensions, numbered
+from evoscene_schemas.format.members import Rows
+
+
+@dataclass
+class Black:
+    files: list
+
+    def check(self):
+        return None
+
+    def read(self, rows):
+        return (np.zeros((32, 32, 3), np.uint8) for _ in rows)
+
+
+def read(path):
+    length = int(path.read_text())
+    signals = {key: np.ones((length, 2)) for key in ("state", "action")}
+    rows = Rows(signals=signals, texts={"task": ["wave"] * length}, usable=np.ones(length, bool))
+    described = {key: dimensions(key, numbered(key, 2)) for key in signals}
+    return Recording(file=path, rows=rows, dimensions=described, cameras={"head": Black([path])})
+
+
+def find(place):
+    files = sorted(place.path.glob("*.toy"))
+    entries = [EpisodeRef(number, partial(read, path)) for number, path in enumerate(files)]
+    return Dataset(place=place, format="Toy", entries=entries) if files else None
+"""
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -159,3 +197,26 @@ def test_2026_zips_with_the_same_folder_inside_add_up_and_count_once(tmp_path):
     assert_holds(store, TAKES[:2])
     shutil.unpack_archive(archive, tmp_path / "dataset" / "bell")
     assert len(build(tmp_path / "dataset", tmp_path / "again").episodes) == 2
+
+
+def test_a_new_format_is_one_file_and_one_line(tmp_path):
+    package = Path(shutil.copytree(Path(evoscene_pipeline.__file__).parent, tmp_path / "evoscene_pipeline"))
+    (package / "sources/toy.py").write_text(TOY_FORMAT)
+    registry, last = package / "sources/__init__.py", '    _register("rlds"),\n'
+    registry.write_text(registry.read_text().replace(last, last + '    _register("toy", "toy files", (".toy",)),\n'))
+
+    def dry_run(source):
+        script = "from evoscene_pipeline.cli import app; app()"  # It finds the copy in its working folder.
+        command = [sys.executable, "-c", script, "build-teachers", source, "--out", "store", "--dry-run"]
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        return " ".join((result.stdout + result.stderr).split())
+
+    folder = tmp_path / "data" / "wave"
+    folder.mkdir(parents=True)
+    assert "or zarr, toy files, a zip" in dry_run("data")
+    for number in range(2):
+        (folder / f"episode{number}.toy").write_text(str(60 + number))
+    shutil.make_archive(folder, "zip", folder)
+    assert "Sources: wave (Toy)" in dry_run("data/wave.zip")
+    (folder / "episode1.toy").unlink()
+    assert "beside it lacks: episode1.toy" in dry_run("data")
