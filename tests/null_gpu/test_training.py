@@ -33,7 +33,7 @@ def test_train_resume_evaluate_export_and_serve(store, tmp_path, variant):
     start = seeded_checkpoint(tmp_path / "start") if variant == "lora" else {}
     for steps in (1, 2):
         run([store], tmp_path / "run", steps, ON_GPU | VARIANTS[variant] | start)
-    options = {"most": 1, "trained_too": True, "device": "cuda", "compile": False, "seed": 0}
+    options = {"max_episodes": 1, "trained_too": True, "device": "cuda", "compile": False, "seed": 0}
     evaluate_policy(str(tmp_path / "run"), str(store), tmp_path / "report", **options)
     export_run(tmp_path / "run", tmp_path / "policy")
     policy = loading.open_policy(tmp_path / "policy", compile=False)

@@ -1,4 +1,4 @@
-"""`evoscene-policy`. Each command imports its work late, to keep --help quick."""
+"""The `evoscene-policy` command. Each subcommand imports its work late, to keep --help quick."""
 
 from pathlib import Path
 from typing import Annotated
@@ -16,7 +16,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Where = Annotated[str, typer.Argument(metavar="POLICY", help="An exported folder, a Hub id, or a run.")]
+PolicyArgument = Annotated[str, typer.Argument(metavar="POLICY", help="An exported folder, a Hub id, or a run.")]
 Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. Default: the GPU, if there is one.")]
 Compile = Annotated[bool, typer.Option(help="On a GPU: a slower start, and faster chunks.")]
 Step = Annotated[str | None, typer.Option(metavar="N|best", help="Which checkpoint of a run. Default: the newest.")]
@@ -37,15 +37,17 @@ def export(
     with plain_errors():
         exported = export_run(run, out, step)
         print(f"Exported step {exported.step} of {run} to {out}.")
-        if exported.step < (exported.planned_steps or 0):
-            print(f"That is short of the {exported.planned_steps:,} steps that the run was planned for.")
+        planned = exported.planned_steps
+        if planned is not None and exported.step < planned:
+            print(f"That is short of the {planned:,} steps that the run was planned for.")
         if push:
-            print(f"Pushed to {push_to_hub(out, push, public)}.")
+            address = push_to_hub(out, push, public)
+            print(f"Pushed to {address}.")
 
 
 @app.command(cls=StrictCommand, no_args_is_help=True)
 def serve(
-    policy: Where,
+    policy: PolicyArgument,
     host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines connect.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8006,
     api_key: Annotated[str | None, typer.Option(envvar="EVOSCENE_API_KEY", help="Clients must give it.")] = None,
@@ -71,11 +73,11 @@ def serve(
 ) -> None:
     """Serve a policy to the websocket clients of EvoScene, LingBot-VLA and openpi."""
     from evoscene_trainer.serving.loading import open_policy
-    from evoscene_trainer.serving.options import MEGABYTE, Options, parse_cameras
+    from evoscene_trainer.serving.options import MEGABYTE, ServerOptions, parse_cameras
     from evoscene_trainer.serving.server import Server
 
     with plain_errors():
-        options = Options(
+        options = ServerOptions(
             api_key=api_key,
             max_bytes=max_message * MEGABYTE,
             instruction=instruction,
@@ -84,12 +86,13 @@ def serve(
             whole_chunks=whole_chunks,
             reset_prior=reset_prior,
         )
-        Server(open_policy(policy, device, compile), options).run(host, port)
+        server = Server(open_policy(policy, device, compile), options)
+        server.run(host, port)
 
 
 @app.command(cls=StrictCommand, no_args_is_help=True)
 def evaluate(
-    policy: Where,
+    policy: PolicyArgument,
     store: Annotated[str, typer.Argument(metavar="STORE", help="What `evoscene-pipeline` built.")],
     out: Annotated[Path, typer.Option(metavar="FOLDER", help="For the report and its plots.")] = Path("evaluation"),
     episodes: Annotated[int | None, typer.Option(min=1, metavar="N", help="At most this many. Default: all.")] = None,
@@ -103,16 +106,15 @@ def evaluate(
     from evoscene_trainer.evaluation.evaluate import evaluate_policy
 
     with plain_errors():
-        print(
-            evaluate_policy(
-                policy,
-                store,
-                out,
-                most=episodes,
-                trained_too=trained_too,
-                step=step,
-                device=device,
-                compile=compile,
-                seed=seed,
-            )
+        summary = evaluate_policy(
+            policy,
+            store,
+            out,
+            max_episodes=episodes,
+            trained_too=trained_too,
+            step=step,
+            device=device,
+            compile=compile,
+            seed=seed,
         )
+        print(summary)

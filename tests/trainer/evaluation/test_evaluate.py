@@ -119,8 +119,9 @@ def test_another_teachers_features_are_not_taken_as_targets(trained, tmp_path):
 def test_a_chain_breaks_at_an_unusable_stretch(policy, tmp_path):
     write_store(tmp_path, [random_episode(24, usable=np.arange(24) != 11)], key_frames=KEY_FRAMES)
     store = open_store(tmp_path)
-    moments = ReplayData(store, policy.spec, None).moments(store.episodes[0])
-    assert [(moment.frame, moment.place) for moment in moments] == [(0, 0), (4, 1), (12, 0), (16, 1), (20, 2)]
+    chunks = ReplayData(store, policy.spec, None).chunks(store.episodes[0])
+    starts = [(chunk.frame, chunk.place_in_chain) for chunk in chunks]
+    assert starts == [(0, 0), (4, 1), (12, 0), (16, 1), (20, 2)]
 
 
 def test_a_model_without_slots_and_with_nothing_held_out(tmp_path):

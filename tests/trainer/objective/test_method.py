@@ -70,7 +70,7 @@ def test_each_part_of_the_prefix_sees_only_its_own(setting):
     assert mask[16].nonzero().flatten().tolist() == [4, 5, 6, 7, 16, 17, 18, 19]
     scene, _ = policy.correct(after, torch.zeros(4, 4, 64), batch.is_chain_start)
     for keys, values in after.cache.layers():
-        for part in (images, words):
+        for part in (images, prompt):
             keys[:, :, part], values[:, :, part] = 1, 1
     assert torch.equal(policy.correct(after, torch.zeros(4, 4, 64), batch.is_chain_start)[0], scene)
 

@@ -68,14 +68,14 @@ def test_masks_and_positions(load):
 def test_stages_velocity_and_sampled_actions(load):
     policy, views = load().policy, BATCH.present.views
     close(policy.vision(BATCH.images[views]), STAGES["image_tokens"][views], 5e-5)
-    clock = policy.expert.clock(BATCH.time)
-    close(clock.embedding[:, 0], STAGES["time_embedding"], 1e-3)
+    conditioning = policy.expert.condition_on(BATCH.time)
+    close(conditioning.embedding[:, 0], STAGES["time_embedding"], 1e-3)
     prefix = policy.observe(BATCH.images, BATCH.input_ids, BATCH.present)
     close(prefix.hidden * BATCH.present.of_prefix(policy.arch)[..., None], STAGES["prefix_hidden"], 5e-5)
     _, context = policy.correct(prefix, NO_PRIOR, BATCH.is_chain_start)
     time = BATCH.time[:, None, None]
     noisy = Flow(time * BATCH.noise.actions + (1 - time) * BATCH.actions, BATCH.noise.scene)
-    close(policy.expert(context, BATCH.state, noisy, clock).actions, OUTPUTS["velocity"], 1e-3)
+    close(policy.expert(context, BATCH.state, noisy, conditioning).actions, OUTPUTS["velocity"], 1e-3)
     sampled = policy.sample(context, BATCH.state, BATCH.noise, action_mask=torch.ones(75, dtype=torch.bool))
     close(sampled.actions, OUTPUTS["sampled_actions"], 1e-3)
 

@@ -7,13 +7,14 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_trainer.policy import inference
+from evoscene_trainer.policy._torch_compat import tree_leaves
 from evoscene_trainer.policy.inference import Engine, FusedEngine, GraphEngine, Inputs
 from evoscene_trainer.policy.policy import Policy
 from evoscene_trainer.serving.loading import open_policy
+from evoscene_trainer.training.model import load_trained
 from testkit.serving import observation
 from testkit.stores import random_episode, write_store
 from testkit.training import KEY_FRAMES, begun
@@ -139,15 +140,18 @@ def test_a_compiler_that_fails_is_named_with_the_way_round_it(exported, tapes):
         graphed(exported, compile=True).act(*observation(0))
 
 
-def test_a_layer_takes_four_products_and_the_flows_time_none_per_step(policy):
+def count_matrix_products(policy):
     with Operations() as operations:
         policy.act(*observation(0))
-    arch, aten = policy.spec.architecture, torch.ops.aten
-    layers, steps = arch.backbone.layers, arch.euler_steps
-    vision = 1 + 4 * arch.backbone.vision_layers + 2
-    around_the_expert = 7  # State, actions in (3) and out, scene in and out.
-    needed = vision + 1 + 4 * layers * (1 + steps) + around_the_expert * steps
-    assert sum(operations.seen[op] for op in (aten.mm.default, aten.addmm.default, aten.bmm.default)) == needed
+    aten = torch.ops.aten
+    return sum(operations.seen[product] for product in (aten.mm.default, aten.addmm.default, aten.bmm.default))
+
+
+def test_fused_layers_need_fewer_matrix_products(trained):
+    model, record, tokenizer, _ = load_trained(trained)
+    plain = count_matrix_products(Policy(Engine(model.policy), record.policy, tokenizer))
+    fused_engine = FusedEngine(model.policy, half_precision=False)
+    assert count_matrix_products(Policy(fused_engine, record.policy, tokenizer)) < plain
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")

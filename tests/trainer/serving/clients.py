@@ -4,7 +4,7 @@ from openpi_client import msgpack_numpy
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
 
 from evoscene_trainer.serving.connection import Connection
-from evoscene_trainer.serving.options import Options
+from evoscene_trainer.serving.options import ServerOptions
 
 RESET = {"reset": True, "robo_name": "robotwin", "path_to_pi_model": None}
 
@@ -15,5 +15,5 @@ def stock_client(port, key=None):
 
 def connection(policy, **options):
     """The `infer` of a new connection, without the socket."""
-    conversation = Connection(policy.twin(), Options(**options))
+    conversation = Connection(policy.twin(), ServerOptions(**options))
     return lambda request: msgpack_numpy.unpackb(conversation.answer(msgpack_numpy.packb(request)))

@@ -8,7 +8,7 @@ from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.format.robot import Dimension
 from evoscene_trainer.policy.normalisation import Vector
 from evoscene_trainer.serving.cameras import match_cameras
-from evoscene_trainer.serving.options import Options
+from evoscene_trainer.serving.options import ServerOptions
 from evoscene_trainer.serving.protocols import read_observation
 from testkit.serving import observation, serving
 from tests.trainer.serving.clients import stock_client
@@ -77,7 +77,7 @@ def state_of(policy, request, signals, gripper=7):
     dimensions = [Dimension(name=f"d{i}", kind="gripper" if i == gripper else "position") for i in range(8)]
     state = Vector(signals=signals, dimensions=dimensions, centre=[0] * 8, spread=[1] * 8, places=range(8))
     request = request | {IMAGE: observation(0)[0]["head"], "prompt": "go"}
-    return read_observation(request, seeing(policy, "head").replace(state=state), Options()).state.tolist()
+    return read_observation(request, seeing(policy, "head").replace(state=state), ServerOptions()).state.tolist()
 
 
 def test_droids_state_is_joined_in_the_order_of_training(policy):

@@ -15,7 +15,7 @@ from websockets.sync.client import connect
 from evoscene_client import Client, PolicyError
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_trainer.serving.connection import Connection
-from evoscene_trainer.serving.options import Options
+from evoscene_trainer.serving.options import ServerOptions
 from evoscene_trainer.serving.server import Server
 from testkit.serving import KEY, as_lingbot, as_openpi, observation, policy_command, serving
 from tests.trainer.serving.clients import RESET, stock_client
@@ -147,9 +147,9 @@ def test_options_that_cannot_be_obeyed_are_refused(exported, options, explanatio
 def test_actions_that_are_not_finite_are_never_sent(policy):
     policy.engine.network.expert.action_out_proj.bias[3] = np.inf
     with pytest.raises(EvoSceneError, match="not finite"):
-        Connection(policy, Options()).answer(changed())
+        Connection(policy, ServerOptions()).answer(changed())
     with pytest.raises(EvoSceneError, match="not finite"):  # In the warm-up, so it never listens.
-        Server(policy, Options()).run("127.0.0.1", 0)
+        Server(policy, ServerOptions()).run("127.0.0.1", 0)
 
 
 def test_help_imports_nothing_heavy():

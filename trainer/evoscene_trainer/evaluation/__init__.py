@@ -1,1 +1,1 @@
-"""Replays recorded episodes through a policy."""
+"""Judges a policy offline, by replaying recorded episodes through it. Start with evaluate.py."""

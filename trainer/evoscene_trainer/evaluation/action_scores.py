@@ -1,86 +1,153 @@
-"""Adds up how a policy's chunks compare with the recorded ones. Distances are mean absolute, in the robot's units."""
+"""Compares a policy's chunks with the recorded ones. Distances are mean absolute, in the robot's units.
+
+Each chunk has three kinds of actions:
+
+    recorded   what the robot did
+    carried    the policy's, with the prior carried from the chunk before
+    fresh      the policy's, with the prior reset
+"""
 
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Float
 
-from evoscene_trainer.evaluation.replay import Moment
+from evoscene_trainer.evaluation.replay import RecordedChunk
 from evoscene_trainer.policy.network import Scene
 from evoscene_trainer.policy.policy import Chunk, scene_mismatch
 from evoscene_trainer.policy.spec import PolicySpec
 
 Actions = Float[np.ndarray, "step action"]
-OTHER_SCENES = 256  # Kept from the first chunks, to show what the mismatch is between scenes that are unrelated.
+
+PREDICTED_KINDS = ("carried", "fresh")
+KINDS = (*PREDICTED_KINDS, "recorded")
+PERCENTILES = (50, 95, 99)
+# This many of the first scenes are kept, to show what the mismatch is between unrelated scenes.
+KEPT_SCENES = 256
 
 
-class Scores:
+class ActionScores:
+    """Adds up the action errors, the smoothness and the scene mismatch over many chunks."""
+
     def __init__(self, spec: PolicySpec) -> None:
         self._spec = spec
-        self._rows: dict[str, list[Actions]] = defaultdict(list)
-        self._by_place: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
-        self._pairs: list[tuple[Scene, Scene]] = []  # A carried prior, and the scene that it was corrected to.
-        self._before: tuple[Chunk, dict[str, Actions]] | None = None
         self.chunks = 0
+        # By kind of actions:
+        self._errors: dict[str, list[Actions]] = defaultdict(list)
+        self._steps_inside: dict[str, list[Actions]] = defaultdict(list)
+        self._steps_across: dict[str, list[Actions]] = defaultdict(list)
+        # By kind of actions, or "mismatch", and then by place in the chain:
+        self._by_place: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+        # Carried priors, and the scenes that they were corrected to:
+        self._priors: list[Scene] = []
+        self._scenes: list[Scene] = []
+        # Of the chunk before:
+        self._previous_actions: dict[str, Actions] | None = None
+        self._previous_prior: Scene | None = None
 
-    def add(self, moment: Moment, carried: Chunk, fresh: Chunk) -> dict[str, Actions]:
-        """Takes the chunks of a chain in order. Returns the steps that were compared."""
-        steps = min(len(moment.actions), len(carried.actions))
-        found = {"recorded": moment.actions[:steps], "carried": carried.actions[:steps], "fresh": fresh.actions[:steps]}
-        spread = np.array(self._spec.action.spread)
-        for name, actions in found.items():
-            self._rows[f"inside/{name}"].append(np.abs(np.diff(actions, axis=0)))
-            if moment.place and self._before:
-                self._rows[f"border/{name}"].append(np.abs(actions[:1] - self._before[1][name][-1]))
-            if name != "recorded":
-                error = np.abs(actions - found["recorded"])
-                self._rows[f"error/{name}"].append(error)
-                scaled = (error.mean(axis=0) / np.where(spread, spread, np.inf)).sum() / max(
-                    np.count_nonzero(spread), 1
-                )
-                self._by_place[name][moment.place].append(float(scaled))
-        if carried.scene_mismatch is not None:
-            self._by_place["mismatch"][moment.place].append(carried.scene_mismatch)
-            if self._before and self._before[0].next_prior is not None and len(self._pairs) < OTHER_SCENES:
-                self._pairs.append((self._before[0].next_prior.cpu(), carried.scene.cpu()))
-        self._before, self.chunks = (carried, found), self.chunks + 1
-        return found
+    def add(self, recorded: RecordedChunk, carried: Chunk, fresh: Chunk) -> dict[str, Actions]:
+        """Scores one chunk, and returns the actions that were compared, by kind.
+
+        The chunks of a chain must come in order.
+        """
+        steps = min(len(recorded.actions), len(carried.actions))
+        actions = {
+            "recorded": recorded.actions[:steps],
+            "carried": carried.actions[:steps],
+            "fresh": fresh.actions[:steps],
+        }
+        self._add_smoothness(actions, recorded.place_in_chain)
+        self._add_errors(actions, recorded.place_in_chain)
+        self._add_mismatch(carried, recorded.place_in_chain)
+        self._previous_actions = actions
+        self._previous_prior = carried.next_prior
+        self.chunks += 1
+        return actions
 
     @property
     def mismatches(self) -> list[float]:
-        return [value for values in self._by_place["mismatch"].values() for value in values]
+        """The scene mismatch of every chunk that had a carried prior."""
+        mismatches = []
+        for values in self._by_place["mismatch"].values():
+            mismatches.extend(values)
+        return mismatches
 
     def report(self) -> dict[str, Any]:
-        places = range(len(self._by_place["carried"]))
-        kinds = ("carried", "fresh", "recorded")
+        """Returns the scores, as they stand in `report.json`."""
         return {
             "dimensions": [dimension.name for dimension in self._spec.action.dimensions],
-            "action_error": {name: self._mean(f"error/{name}") for name in kinds[:2]},
-            "step_inside_chunks": {name: self._mean(f"inside/{name}") for name in kinds},
-            "step_across_borders": {name: self._mean(f"border/{name}") for name in kinds},
-            "by_place_in_chain": {
-                "chunks": [len(self._by_place["carried"][place]) for place in places],
-                **{
-                    name: [float(np.mean(v)) if (v := self._by_place[name].get(place)) else None for place in places]
-                    for name in ("carried", "fresh", "mismatch")
-                },
-            },
-            "scene_mismatch": self._mismatch_summary(),
+            "action_error": _means_by_kind(self._errors, PREDICTED_KINDS),
+            "step_inside_chunks": _means_by_kind(self._steps_inside, KINDS),
+            "step_across_borders": _means_by_kind(self._steps_across, KINDS),
+            "by_place_in_chain": self._report_by_place(),
+            "scene_mismatch": self._report_mismatch(),
         }
 
-    def _mean(self, key: str) -> list[float] | None:
-        rows = [part for part in self._rows[key] if len(part)]
-        return np.concatenate(rows).mean(axis=0, dtype=np.float64).tolist() if rows else None
+    def _add_smoothness(self, actions: Mapping[str, Actions], place: int) -> None:
+        """Notes how far the actions move in one step: inside the chunk, and from the chunk before."""
+        for kind, values in actions.items():
+            self._steps_inside[kind].append(np.abs(np.diff(values, axis=0)))
+            if place > 0 and self._previous_actions is not None:
+                last_action = self._previous_actions[kind][-1]
+                self._steps_across[kind].append(np.abs(values[:1] - last_action))
 
-    def _mismatch_summary(self) -> dict[str, float | None] | None:
-        if not (values := self.mismatches):
+    def _add_errors(self, actions: Mapping[str, Actions], place: int) -> None:
+        spread = np.array(self._spec.action.spread)
+        divisor = np.where(spread, spread, np.inf)  # A dimension that never moved counts as 0.
+        moving_dimensions = max(np.count_nonzero(spread), 1)
+        for kind in PREDICTED_KINDS:
+            error = np.abs(actions[kind] - actions["recorded"])
+            self._errors[kind].append(error)
+            normalised_error = (error.mean(axis=0) / divisor).sum() / moving_dimensions
+            self._by_place[kind][place].append(float(normalised_error))
+
+    def _add_mismatch(self, carried: Chunk, place: int) -> None:
+        if carried.scene_mismatch is None:
+            return
+        self._by_place["mismatch"][place].append(carried.scene_mismatch)
+        if self._previous_prior is not None and len(self._scenes) < KEPT_SCENES:
+            self._priors.append(self._previous_prior.cpu())
+            self._scenes.append(carried.scene.cpu())
+
+    def _report_by_place(self) -> dict[str, list[Any]]:
+        places = range(len(self._by_place["carried"]))
+        report: dict[str, list[Any]] = {}
+        report["chunks"] = [len(self._by_place["carried"][place]) for place in places]
+        for name in (*PREDICTED_KINDS, "mismatch"):
+            report[name] = [_mean_or_none(self._by_place[name].get(place)) for place in places]
+        return report
+
+    def _report_mismatch(self) -> dict[str, float | None] | None:
+        mismatches = self.mismatches
+        if not mismatches:
             return None
-        priors, scenes = (torch.cat(part) for part in zip(*self._pairs, strict=True))
-        others = [scene_mismatch(priors, scenes.roll(shift, 0)) for shift in range(1, len(scenes))]
-        return {
-            "mean": float(np.mean(values)),
-            **{f"p{share}": float(np.percentile(values, share)) for share in (50, 95, 99)},
-            "against_other_scenes": float(np.mean(others)) if others else None,
-        }
+        report = {"mean": _mean_or_none(mismatches)}
+        for percentile in PERCENTILES:
+            report[f"p{percentile}"] = float(np.percentile(mismatches, percentile))
+
+        priors = torch.cat(self._priors)
+        scenes = torch.cat(self._scenes)
+        unrelated = []
+        for shift in range(1, len(scenes)):  # Pairs each prior with the scene of every other chunk.
+            unrelated.append(scene_mismatch(priors, scenes.roll(shift, 0)))
+        report["against_other_scenes"] = _mean_or_none(unrelated)
+        return report
+
+
+def _means_by_kind(distances: Mapping[str, list[Actions]], kinds: Sequence[str]) -> dict[str, list[float] | None]:
+    """Averages each dimension over all steps. A kind with no steps gets None."""
+    means: dict[str, list[float] | None] = {}
+    for kind in kinds:
+        parts = [part for part in distances[kind] if len(part) > 0]
+        if parts:
+            means[kind] = np.concatenate(parts).mean(axis=0, dtype=np.float64).tolist()
+        else:
+            means[kind] = None
+    return means
+
+
+def _mean_or_none(values: Sequence[float] | None) -> float | None:
+    return float(np.mean(values)) if values else None

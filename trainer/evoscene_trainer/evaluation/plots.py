@@ -1,4 +1,4 @@
-"""The two pictures of an evaluation."""
+"""Draws the two pictures of an evaluation."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,58 +11,94 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from evoscene_trainer.evaluation.action_scores import Actions
+from evoscene_trainer.evaluation.summary import Report
 
 COLOURS = {"carried": "#1f6fd0", "fresh": "#e08a1e", "recorded": "#444444"}
 LABELS = {"carried": "prior carried", "fresh": "prior reset each chunk", "recorded": "recorded"}
-STYLE: Any = {"text.parse_math": False, "font.size": 8, "axes.spines.top": False, "axes.spines.right": False}
+STYLE: Any = {
+    "text.parse_math": False,
+    "font.size": 8,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
 COLUMNS = 4
+DPI = 110
+BAR_GROUP_WIDTH = 0.8  # Of the bars of one dimension together. Dimensions are 1 apart.
 
 
 class Trace(NamedTuple):
+    """One chunk's actions by kind, and the frame at which the chunk starts."""
+
     frame: int
     actions: dict[str, Actions]
 
 
 @matplotlib.rc_context(STYLE)
-def plot_summary(report: Mapping[str, Any], mismatches: Sequence[float], path: Path) -> None:
+def plot_summary(report: Report, mismatches: Sequence[float], path: Path) -> None:
+    """Draws the errors, the jumps between chunks, the drift along a chain and the scene mismatch."""
     figure = Figure(figsize=(12, 8), layout="constrained")
-    (errors, borders), (drift, scenes) = figure.subplots(2, 2)
-    _bars(errors, report["dimensions"], report["action_error"], "Mean absolute action error, in the robot's units")
-    _bars(borders, report["dimensions"], report["step_across_borders"], "Mean step from one chunk to the next")
-    for name in ("fresh", "carried"):
-        drift.plot(report["by_place_in_chain"][name], ".-", color=COLOURS[name], label=LABELS[name])
-    drift.set(title="Action error along a chain", xlabel="chunks since the reset", ylabel="normalised error", ylim=0)
-    drift.legend()
-    scenes.set(title="Carried prior against the corrected scene", xlabel="scene_mismatch", ylabel="chunks")
-    if mismatches:
-        scenes.hist(mismatches, bins=40, color=COLOURS["carried"])
-        if (others := report["scene_mismatch"]["against_other_scenes"]) is not None:
-            scenes.axvline(others, color=COLOURS["recorded"], linestyle="--", label="mean against other chunks' scenes")
-            scenes.legend()
-    else:
-        scenes.text(0.5, 0.5, "No prior was carried", ha="center")
-    figure.savefig(path, dpi=110)
+    (error_axes, border_axes), (drift_axes, mismatch_axes) = figure.subplots(2, 2)
+    dimensions = report["dimensions"]
+    _plot_bars(error_axes, dimensions, report["action_error"], "Mean absolute action error, in the robot's units")
+    _plot_bars(border_axes, dimensions, report["step_across_borders"], "Mean step from one chunk to the next")
+    _plot_drift(drift_axes, report)
+    _plot_mismatches(mismatch_axes, report, mismatches)
+    figure.savefig(path, dpi=DPI)
 
 
 @matplotlib.rc_context(STYLE)
 def plot_episode(name: str, dimensions: Sequence[str], traces: Sequence[Trace], path: Path) -> None:
-    """Each chunk is a line of its own, so that a jump at a border shows as one."""
+    """Draws one episode's recorded and predicted actions, with a panel for each dimension."""
     rows = math.ceil(len(dimensions) / COLUMNS)
     figure = Figure(figsize=(12, 0.6 + 2 * rows), layout="constrained")
     figure.suptitle(f"{name}, by frame: recorded actions (grey), and the policy's chunks with the prior carried (blue)")
     for index, dimension in enumerate(dimensions):
         axes = figure.add_subplot(rows, COLUMNS, index + 1, title=dimension)
         for kind in ("recorded", "carried"):
-            gapped = [[*enumerate(t.actions[kind][:, index], t.frame), (np.nan, np.nan)] for t in traces]
-            axes.plot(*np.concatenate(gapped).T, ".-", markersize=2, color=COLOURS[kind])
-    figure.savefig(path, dpi=110)
+            frames, values = _points_with_gaps(traces, kind, index)
+            axes.plot(frames, values, ".-", markersize=2, color=COLOURS[kind])
+    figure.savefig(path, dpi=DPI)
 
 
-def _bars(axes: Axes, dimensions: Sequence[str], series: Mapping[str, Sequence[float] | None], title: str) -> None:
-    places, width = np.arange(len(dimensions)), 0.8 / len(series)
+def _points_with_gaps(traces: Sequence[Trace], kind: str, dimension: int) -> tuple[list[float], list[float]]:
+    """A NaN after each chunk breaks the line, so that a jump at a border shows as one."""
+    frames: list[float] = []
+    values: list[float] = []
+    for trace in traces:
+        chunk_values = trace.actions[kind][:, dimension].tolist()
+        frames.extend(range(trace.frame, trace.frame + len(chunk_values)))
+        values.extend(chunk_values)
+        frames.append(math.nan)
+        values.append(math.nan)
+    return frames, values
+
+
+def _plot_bars(axes: Axes, dimensions: Sequence[str], series: Mapping[str, Sequence[float] | None], title: str) -> None:
+    group_starts = np.arange(len(dimensions))
+    width = BAR_GROUP_WIDTH / len(series)
     axes.set_title(title)
-    axes.set_xticks(places + 0.4, dimensions, rotation=45, ha="right")
-    for number, (name, values) in enumerate(series.items()):
+    axes.set_xticks(group_starts + BAR_GROUP_WIDTH / 2, dimensions, rotation=45, ha="right")
+    for number, (kind, values) in enumerate(series.items()):
         if values:
-            axes.bar(places + number * width, values, width, align="edge", color=COLOURS[name], label=LABELS[name])
+            starts = group_starts + number * width
+            axes.bar(starts, values, width, align="edge", color=COLOURS[kind], label=LABELS[kind])
             axes.legend()
+
+
+def _plot_drift(axes: Axes, report: Report) -> None:
+    for kind in ("fresh", "carried"):
+        axes.plot(report["by_place_in_chain"][kind], ".-", color=COLOURS[kind], label=LABELS[kind])
+    axes.set(title="Action error along a chain", xlabel="chunks since the reset", ylabel="normalised error", ylim=0)
+    axes.legend()
+
+
+def _plot_mismatches(axes: Axes, report: Report, mismatches: Sequence[float]) -> None:
+    axes.set(title="Carried prior against the corrected scene", xlabel="scene_mismatch", ylabel="chunks")
+    if not mismatches:
+        axes.text(0.5, 0.5, "No prior was carried", ha="center")
+        return
+    axes.hist(mismatches, bins=40, color=COLOURS["carried"])
+    unrelated = report["scene_mismatch"]["against_other_scenes"]
+    if unrelated is not None:
+        axes.axvline(unrelated, color=COLOURS["recorded"], linestyle="--", label="mean against other chunks' scenes")
+        axes.legend()

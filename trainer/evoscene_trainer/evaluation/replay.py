@@ -1,4 +1,4 @@
-"""Which episodes of a store judge a policy, and their chunks in the order that a robot would meet them."""
+"""Reads a store's episodes chunk by chunk, in the order that a robot would meet them."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -10,101 +10,163 @@ from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.format.manifest import FRAMES, Episode
 from evoscene_schemas.format.members import phrasings
 from evoscene_schemas.format.mixing import Description, meaning_conflict, rate_conflict
+from evoscene_schemas.format.robot import Dimension
 from evoscene_schemas.reader.store import Store
 from evoscene_trainer.data.split import Episodes
+from evoscene_trainer.policy.normalisation import Vector
 from evoscene_trainer.policy.spec import PolicySpec
 from evoscene_trainer.runs.folder import TrainedOn, name_hash
 
+REMEDY = "Give a store that was built like the one that the policy was trained on."
+SHARD_HASH_LENGTH = 16  # A run records this many characters of each shard's checksum.
 
-class Moment(NamedTuple):
-    """The start of one recorded chunk."""
+
+class ChunkStart(NamedTuple):
+    """Where in an episode a chunk starts."""
 
     frame: int
-    place: int  # In its chain. At 0 no prior is carried.
+    place_in_chain: int  # At 0 no prior is carried.
+
+
+class RecordedChunk(NamedTuple):
+    """The observation at the start of a chunk, and the actions that were recorded from there."""
+
+    frame: int
+    place_in_chain: int  # At 0 no prior is carried.
     images: dict[str, UInt8[np.ndarray, "size size 3"]]
     state: Float[np.ndarray, " state"]
     instruction: str
     actions: Float[np.ndarray, "step action"]  # Up to the horizon, or to the episode's end.
 
 
-def _seen_by_shard(store: Store, trained: TrainedOn) -> set[str]:
-    """For a policy with no marks: the episodes of its shards, less those that the run held out."""
-    names = {name_hash(episode.name) for episode in store.episodes}
-    shards = {shard.tars[FRAMES].sha256[:16]: shard for shard in store.manifest.shards}
-    held_out, shared = set(trained.held_out), [shards[start] for start in trained.shards if start in shards]
-    if len(shared) < len(trained.shards) and held_out & names:
-        shared = list(shards.values())  # The same episodes, built again into other shards.
-    return {piece.episode for s in shared for piece in s.pieces if name_hash(piece.episode) not in held_out}
-
-
 class ReplayData:
     """A store, read with a policy's own signals and spacing."""
 
     def __init__(self, store: Store, spec: PolicySpec, instruction: str | None) -> None:
-        _check_fit(store, spec)
-        index, self._store, self._arch = store.index, store, spec.architecture
+        _check_store_fits(store, spec)
+        index = store.index
+        self._store = store
+        self._arch = spec.architecture
         self._views = [view for view in store.views if view in spec.views]
-        self._state, self._action = index.signals(spec.state.signals), index.signals(spec.action.signals)
+        self._states = index.signals(spec.state.signals)
+        self._actions = index.signals(spec.action.signals)
         self._text_codes, self._texts = index.texts(instruction or store.settings.instruction)
-        self._starts = index.starts(self._arch.horizon)
+        self._can_start = index.starts(self._arch.horizon)
 
-    def seen(self, trained_on: Sequence[TrainedOn]) -> set[str]:
-        """The episodes that the policy was trained on, whatever their names and shards are now."""
+    def trained_episodes(self, trained_on: Sequence[TrainedOn]) -> set[str]:
+        """Names the episodes that the policy was trained on, whatever their names and shards were then."""
         store = self._store
-        episodes = Episodes({e.name: store.index.rows_of(e) for e in store.episodes}, (), self._state, self._action)
-        found = (_seen_by_shard(store, own) if own.marks is None else episodes.marked(own.marks) for own in trained_on)
-        return set().union(*found)
-
-    def starts(self, episode: Episode) -> Iterator[tuple[int, int]]:
-        """Each chunk's frame and its place in its chain. A new chain begins after each unusable stretch."""
-        usable, frame, place = self._starts[self._store.index.rows_of(episode)], 0, 0
-        while frame < len(usable):
-            if usable[frame]:
-                yield frame, place
-                frame, place = frame + self._arch.spacing, place + 1
+        rows = {episode.name: store.index.rows_of(episode) for episode in store.episodes}
+        episodes = Episodes(rows, (), self._states, self._actions)
+        names: set[str] = set()
+        for trained in trained_on:
+            if trained.marks is None:
+                names.update(_trained_episodes_by_shard(store, trained))
             else:
-                frame, place = frame + 1, 0
+                names.update(episodes.marked(trained.marks))
+        return names
 
-    def moments(self, episode: Episode) -> Iterator[Moment]:
-        store, rows, size = self._store, self._store.index.rows_of(episode), self._store.settings.image_size
-        for frame, place in self.starts(episode):
-            row = rows.start + frame
-            pixels = np.empty((len(store.views), size, size, 3), np.uint8)
-            store.read_images(row, pixels)
-            yield Moment(
-                frame=frame,
-                place=place,
-                images={view: pixels[store.views.index(view)] for view in self._views},
-                state=self._state[row],
-                instruction=phrasings(self._texts[self._text_codes[row]])[0],
-                actions=self._action[row : min(row + self._arch.horizon, rows.stop)],
+    def starts(self, episode: Episode) -> Iterator[ChunkStart]:
+        """Yields where each chunk starts. A new chain begins after each unusable stretch."""
+        can_start = self._can_start[self._store.index.rows_of(episode)]
+        frame = 0
+        place_in_chain = 0
+        while frame < len(can_start):
+            if can_start[frame]:
+                yield ChunkStart(frame, place_in_chain)
+                frame += self._arch.spacing
+                place_in_chain += 1
+            else:
+                frame += 1
+                place_in_chain = 0
+
+    def has_chunks(self, episode: Episode) -> bool:
+        """Says whether a chunk can start anywhere in the episode. It reads no image."""
+        return bool(self._can_start[self._store.index.rows_of(episode)].any())
+
+    def chunks(self, episode: Episode) -> Iterator[RecordedChunk]:
+        """Yields the episode's chunks in order, with their images decoded."""
+        rows = self._store.index.rows_of(episode)
+        for start in self.starts(episode):
+            row = rows.start + start.frame
+            end_row = min(row + self._arch.horizon, rows.stop)
+            text = self._texts[self._text_codes[row]]
+            yield RecordedChunk(
+                frame=start.frame,
+                place_in_chain=start.place_in_chain,
+                images=self._read_images(row),
+                state=self._states[row],
+                instruction=phrasings(text)[0],
+                actions=self._actions[row:end_row],
             )
 
+    def _read_images(self, row: int) -> dict[str, UInt8[np.ndarray, "size size 3"]]:
+        store = self._store
+        size = store.settings.image_size
+        pixels = np.empty((len(store.views), size, size, 3), np.uint8)
+        store.read_images(row, pixels)
+        return {view: pixels[store.views.index(view)] for view in self._views}
 
-def _check_fit(store: Store, spec: PolicySpec) -> None:
-    robot, settings = store.robot, store.settings
-    pairs: dict[str, tuple[object, object]] = {
-        "image size and resizing": ((settings.image_size, settings.resize), (spec.image_size, spec.resize)),
-        "robot": (robot.name or spec.robot, spec.robot or robot.name),
-    }
-    vectors = {"state": spec.state, "action": spec.action}
-    found = {what: robot.dimensions([key for key in v.signals if key in robot.signals]) for what, v in vectors.items()}
-    pairs |= {f"width of the {what}": (len(found[what]), len(v.dimensions)) for what, v in vectors.items()}
-    for what, (theirs, ours) in pairs.items():
-        if theirs != ours:
-            raise EvoSceneError(
-                f"{store.folder} and the policy disagree on the {what}: {theirs} against {ours}. Give a store that was "
-                "built like the one that the policy was trained on."
-            )
-    policy = Description("the policy", spec.state.dimensions, spec.action.dimensions)
-    conflict = meaning_conflict(
-        [policy, Description(str(store.folder), **found)], allowed={"kinds", *store.manifest.flags.mix}
+
+def _trained_episodes_by_shard(store: Store, trained: TrainedOn) -> set[str]:
+    """Names the episodes in a run's shards, less those that it held out.
+
+    This is for a policy of format 1, which has no marks to know its episodes by their content.
+    """
+    shards_by_hash = {}
+    for shard in store.manifest.shards:
+        shards_by_hash[shard.tars[FRAMES].sha256[:SHARD_HASH_LENGTH]] = shard
+    shards = [shards_by_hash[digest] for digest in trained.shards if digest in shards_by_hash]
+
+    held_out = set(trained.held_out)
+    has_held_out_episodes = any(name_hash(episode.name) in held_out for episode in store.episodes)
+    if len(shards) < len(trained.shards) and has_held_out_episodes:
+        shards = list(shards_by_hash.values())  # The same episodes, built again into other shards.
+
+    names = set()
+    for shard in shards:
+        for piece in shard.pieces:
+            if name_hash(piece.episode) not in held_out:
+                names.add(piece.episode)
+    return names
+
+
+def _check_store_fits(store: Store, spec: PolicySpec) -> None:
+    """Refuses a store whose images, robot, dimensions or frame rate are not those of the policy."""
+    settings = store.settings
+    state = _dimensions_in_store(store, spec.state)
+    action = _dimensions_in_store(store, spec.action)
+
+    _check_equal(
+        store,
+        "image size and resizing",
+        in_store=(settings.image_size, settings.resize),
+        in_policy=(spec.image_size, spec.resize),
     )
-    if spec.fps:
-        conflict = conflict or rate_conflict(
-            {spec.fps: "the policy"} | dict.fromkeys(store.manifest.rates, str(store.folder))
-        )
+    if store.robot.name and spec.robot:  # A robot with no name may be any robot.
+        _check_equal(store, "robot", store.robot.name, spec.robot)
+    _check_equal(store, "width of the state", len(state), len(spec.state.dimensions))
+    _check_equal(store, "width of the action", len(action), len(spec.action.dimensions))
+
+    descriptions = [
+        Description("the policy", spec.state.dimensions, spec.action.dimensions),
+        Description(str(store.folder), state, action),
+    ]
+    conflict = meaning_conflict(descriptions, allowed={"kinds", *store.manifest.flags.mix})
+    if not conflict and spec.fps:
+        store_rates = dict.fromkeys(store.manifest.rates, str(store.folder))
+        conflict = rate_conflict({spec.fps: "the policy"} | store_rates)
     if conflict:
+        raise EvoSceneError(f"{conflict.text}. {REMEDY}")
+
+
+def _dimensions_in_store(store: Store, vector: Vector) -> Sequence[Dimension]:
+    signals = [signal for signal in vector.signals if signal in store.robot.signals]
+    return store.robot.dimensions(signals)
+
+
+def _check_equal(store: Store, what: str, in_store: object, in_policy: object) -> None:
+    if in_store != in_policy:
         raise EvoSceneError(
-            f"{conflict.text}. Give a store that was built like the one that the policy was trained on."
+            f"{store.folder} and the policy disagree on the {what}: {in_store} against {in_policy}. {REMEDY}"
         )

@@ -1,1 +1,1 @@
-"""What exists only in training: the Scene Predictor, the two anchors' heads and the five losses."""
+"""What exists only in training: the Scene Predictor, the heads that predict features, and the five losses."""

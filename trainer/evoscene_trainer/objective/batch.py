@@ -1,4 +1,4 @@
-"""What the objective takes: one micro-batch. Its chunks are ordered by unroll step, then by lane."""
+"""The tensors of one micro-batch, which is what the objective takes."""
 
 from typing import NamedTuple
 
@@ -10,13 +10,22 @@ from evoscene_schemas.format.teacher import Role
 from evoscene_trainer.policy.expert import Flow
 from evoscene_trainer.policy.masks import Presence
 
+# The five losses:
+#   act_fm     flow matching on the actions
+#   geo        the depth teacher's features of a view that is hidden
+#   rep        the 3D teacher's features now, decoded from the scene
+#   pred       the 3D teacher's features at the key frames, decoded from the predicted scenes
+#   scene_fm   flow matching on the future scenes
 TERMS = ("act_fm", "geo", "rep", "pred", "scene_fm")
 
 
 class Targets(NamedTuple):
-    """The teachers' features, as stored, for a few chunks from one store. All groups have the same size."""
+    """The teachers' features, as stored, for a group of chunks from one store.
 
-    chunks: Int[Tensor, " member"]
+    All groups of a micro-batch have the same number of members.
+    """
+
+    chunks: Int[Tensor, " member"]  # Where each member is in the micro-batch.
     weight: Float[Tensor, " member"]  # 0 for the members that only fill the group.
     views: Int[Tensor, " store_view"]  # Where the store's views are among the run's.
     packed: dict[Role, UInt8[Tensor, "member frame row_bytes"]]
@@ -24,15 +33,18 @@ class Targets(NamedTuple):
 
 
 class Batch(NamedTuple):
+    """One micro-batch. Its chunks are ordered by unroll step, and then by lane."""
+
     images: Shaped[Tensor, "chunk view 3 y x"]  # RGB from 0 to 255.
-    input_ids: Int[Tensor, "chunk word"]
+    input_ids: Int[Tensor, "chunk token"]
     present: Presence
     state: Float[Tensor, "chunk state"]  # Normalised and padded, like the actions.
     actions: Float[Tensor, "chunk horizon action"]
     action_mask: Bool[Tensor, " action"]  # The robot's real dimensions.
-    is_chain_start: Bool[Tensor, " chunk"]  # Starts a chain, and so takes the learned prior.
+    is_chain_start: Bool[Tensor, " chunk"]  # Such a chunk takes the learned prior.
     weight: Float[Tensor, " chunk"]  # 0 for the lanes that only fill the micro-batch.
-    time: Float[Tensor, " chunk"]
+    time: Float[Tensor, " chunk"]  # The flow's time: 1 is pure noise, and 0 is clean.
     noise: Flow
     targets: list[Targets]
-    has_loss: Bool[Tensor, "chunk horizon action"] | None = None  # None if every dimension's kind is known.
+    # Which actions count in the loss. None if every dimension's kind is known, and so all count.
+    has_loss: Bool[Tensor, "chunk horizon action"] | None = None

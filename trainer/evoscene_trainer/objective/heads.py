@@ -7,19 +7,19 @@ from torch import Tensor, nn
 
 from evoscene_schemas.format.teacher import TeacherCard
 from evoscene_trainer.policy.architecture import Architecture
-from evoscene_trainer.policy.layers import learned
+from evoscene_trainer.policy.layers import learned_embedding
 from evoscene_trainer.policy.network import Scene
 
 
 class LayerNorm(nn.LayerNorm):
-    """In fp32, also when FSDP hands over its weights in bf16."""
+    """A LayerNorm that computes in fp32, also when FSDP hands over its weights in bf16."""
 
     def forward(self, x: Float[Tensor, "*shape width"]) -> Float[Tensor, "*shape width"]:
         return F.layer_norm(x.float(), self.normalized_shape, self.weight.float(), self.bias.float())
 
 
 class CrossAttentionBlock(nn.Module):
-    """Queries read a context by cross-attention, then pass through an MLP."""
+    """Lets queries read a context by cross-attention, and then passes them through an MLP."""
 
     def __init__(self, width: int, heads: int, head_size: int) -> None:
         super().__init__()
@@ -30,46 +30,63 @@ class CrossAttentionBlock(nn.Module):
         self.to_kv = nn.Linear(width, 2 * heads * head_size, bias=False)
         self.to_out = nn.Linear(heads * head_size, width, bias=False)
         self.mlp = nn.Sequential(
-            LayerNorm(width), nn.Linear(width, width, bias=False), nn.GELU(), nn.Linear(width, width, bias=False)
+            LayerNorm(width),
+            nn.Linear(width, width, bias=False),
+            nn.GELU(),
+            nn.Linear(width, width, bias=False),
         )
 
     def forward(
         self,
         queries: Float[Tensor, "batch query width"],
         context: Float[Tensor, "batch key width"],
-        visible: Bool[Tensor, "batch key"] | None = None,
-        read_queries: bool = False,
+        context_mask: Bool[Tensor, "batch key"] | None = None,
+        attend_to_queries: bool = False,
     ) -> Float[Tensor, "batch query width"]:
-        asking, context = self.norm2(queries), self.norm1(context)
-        if read_queries:
-            context = torch.cat([context, asking], dim=1)
-        # Padding on the right covers the queries, when they are keys too.
-        mask = None if visible is None else F.pad(visible, (0, context.shape[1] - visible.shape[1]), value=True)
-        q, k, v = (
-            part.unflatten(-1, (self.heads, -1)).transpose(1, 2)
-            for part in (self.to_q(asking), *self.to_kv(context).chunk(2, dim=-1))
-        )
-        read = F.scaled_dot_product_attention(q, k, v, None if mask is None else mask[:, None, None])
-        queries = queries + self.to_out(read.transpose(1, 2).flatten(2))
+        """Returns the updated queries. With `attend_to_queries`, they also read one another."""
+        normed_queries = self.norm2(queries)
+        context = self.norm1(context)
+        if attend_to_queries:
+            context = torch.cat([context, normed_queries], dim=1)
+        mask = None
+        if context_mask is not None:
+            # Padding on the right covers the queries, when they are keys too.
+            added_keys = context.shape[1] - context_mask.shape[1]
+            mask = F.pad(context_mask, (0, added_keys), value=True)
+
+        q = self.to_q(normed_queries)
+        k, v = self.to_kv(context).chunk(2, dim=-1)
+        q = self._split_heads(q)
+        k = self._split_heads(k)
+        v = self._split_heads(v)
+        if mask is not None:
+            mask = mask[:, None, None]  # The same for every head and every query.
+        attended = F.scaled_dot_product_attention(q, k, v, mask)
+        queries = queries + self.to_out(attended.transpose(1, 2).flatten(2))
         return queries + self.mlp(queries)
+
+    def _split_heads(self, x: Float[Tensor, "batch token channel"]) -> Float[Tensor, "batch head token head_size"]:
+        return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)
 
 
 class SceneDecoder(nn.Module):
-    """From a scene latent, present or future, to the 3D teacher's features of each view."""
+    """Decodes a scene, present or future, into the 3D teacher's features of each view."""
 
     def __init__(self, arch: Architecture, teacher: TeacherCard, width: int, heads: int, layers: int) -> None:
         super().__init__()
-        self.token_queries = learned(teacher.tokens, width)
-        self.view_queries = learned(arch.views, width)
+        head_size = max(width // heads, 1)
+        self.token_queries = learned_embedding(teacher.tokens, width)
+        self.view_queries = learned_embedding(arch.views, width)
         self.scene_proj = nn.Linear(arch.backbone.width, width)
-        self.readers = nn.ModuleList(CrossAttentionBlock(width, heads, max(width // heads, 1)) for _ in range(layers))
+        self.readers = nn.ModuleList(CrossAttentionBlock(width, heads, head_size) for _ in range(layers))
         self.to_teacher = nn.Linear(width, teacher.width)
 
     def forward(self, scene: Scene, views: Int[Tensor, " view"]) -> Float[Tensor, "batch view token teacher_width"]:
-        x = (self.view_queries[views, None] + self.token_queries).flatten(0, 1).float().expand(len(scene), -1, -1)
+        x = self.view_queries[views, None] + self.token_queries  # A query for each token of each view.
+        x = x.flatten(0, 1).float().expand(len(scene), -1, -1)
         context = self.scene_proj(scene)
-        for reader in self.readers:
-            x = reader(x, context)
+        for block in self.readers:
+            x = block(x, context)
         return self.to_teacher(x).unflatten(1, (len(views), -1))
 
 
@@ -82,8 +99,9 @@ class DepthHead(nn.Module):
     def __init__(self, arch: Architecture, teacher: TeacherCard, heads: int, head_size: int) -> None:
         super().__init__()
         width = arch.backbone.width
-        self.hidden_view = learned(width)
-        self.view_offset = nn.Parameter(torch.zeros(arch.views, width))  # Tells the queries which view is asked for.
+        self.hidden_view = learned_embedding(width)  # Stands in for each token of the hidden view.
+        # Tells the queries which view is asked for.
+        self.view_offset = nn.Parameter(torch.zeros(arch.views, width))
         self.proj_in1 = nn.Linear(width, width)
         self.proj_in2 = nn.Linear(width, width)
         self.reader = CrossAttentionBlock(width, heads, head_size)
@@ -98,12 +116,26 @@ class DepthHead(nn.Module):
         scene: Scene,
         views: Int[Tensor, " view"],
     ) -> Float[Tensor, "batch view token teacher_width"]:
-        """Hides and predicts each of `views` in turn."""
-        batch, turns = len(images), len(views)
-        hidden = views[:, None] == torch.arange(images.shape[1], device=views.device)
-        seen = torch.where(hidden[:, :, None, None], self.proj_in2(self.hidden_view), self.proj_in2(images)[:, None])
-        context = torch.cat([seen.flatten(2, 3), self.proj_in2(scene)[:, None].expand(-1, turns, -1, -1)], dim=2)
-        visible = F.pad(has_view.repeat_interleave(images.shape[2], dim=1), (0, scene.shape[1]), value=True)
-        queries = (self.proj_in1(bank).float() + self.view_offset[views, None]).repeat(batch, 1, 1)
-        x = self.reader(queries, context.flatten(0, 1), visible.repeat_interleave(turns, dim=0), read_queries=True)
-        return self.norm_out(self.proj_out(x)).unflatten(0, (batch, turns))
+        """Hides and predicts each of `views`. Each of them becomes a sample of its own."""
+        batch, all_views, tokens_per_view, _ = images.shape
+        view_count = len(views)
+
+        is_hidden = views[:, None] == torch.arange(all_views, device=views.device)
+        masked_images = torch.where(  # [batch, view, all_views, image_token, width]
+            is_hidden[:, :, None, None],
+            self.proj_in2(self.hidden_view),
+            self.proj_in2(images)[:, None],
+        )
+        image_context = masked_images.flatten(2, 3)
+        scene_context = self.proj_in2(scene)[:, None].expand(-1, view_count, -1, -1)
+        context = torch.cat([image_context, scene_context], dim=2)
+
+        context_mask = has_view.repeat_interleave(tokens_per_view, dim=1)
+        context_mask = F.pad(context_mask, (0, scene.shape[1]), value=True)  # The scene is always there.
+        queries = self.proj_in1(bank).float() + self.view_offset[views, None]
+
+        queries = queries.repeat(batch, 1, 1)
+        context = context.flatten(0, 1)
+        context_mask = context_mask.repeat_interleave(view_count, dim=0)
+        x = self.reader(queries, context, context_mask, attend_to_queries=True)
+        return self.norm_out(self.proj_out(x)).unflatten(0, (batch, view_count))

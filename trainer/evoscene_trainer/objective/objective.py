@@ -1,6 +1,5 @@
-"""The five losses of one micro-batch, with the recurrence unrolled along its lanes."""
+"""Computes the five losses of one micro-batch, with the recurrence unrolled along its lanes."""
 
-import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -18,23 +17,26 @@ from evoscene_trainer.objective.heads import DepthHead, SceneDecoder
 from evoscene_trainer.objective.predictor import ScenePredictor
 from evoscene_trainer.policy.architecture import Architecture
 from evoscene_trainer.policy.expert import Context, Flow, TimeConditioning
-from evoscene_trainer.policy.layers import Cache
+from evoscene_trainer.policy.kv_cache import KVCache
 from evoscene_trainer.policy.network import PolicyNetwork, Prefix, Scene
 
 TIME_FLOOR = 0.1  # Bounds the scene loss's weight of 1 / time².
+ALL_CHUNKS = slice(None)
 
 Scenes = Float[Tensor, "chunk frame slot width"]  # Now, and then at each key frame.
 
 
 class LossOutput(NamedTuple):
-    # A mean over elements, summed over the chunk's views and key frames. The caller knows how many of those the
-    # global batch has, and divides.
+    """The losses of a micro-batch, and the priors that it leaves for the next one."""
+
+    # A mean over elements, summed over the chunk's views and key frames. The caller knows how many
+    # of those the global batch has, and divides.
     losses: Float[Tensor, "term chunk"]
     carried: Scene  # Each lane's next prior, detached.
 
 
 class FeaturePreview(NamedTuple):
-    """The 3D teacher's features of one chunk: now, then at each key frame."""
+    """The 3D teacher's features of one chunk: now, and then at each key frame."""
 
     predicted: Float[Tensor, "frame view token width"]
     true: Float[Tensor, "frame view token width"]
@@ -42,75 +44,88 @@ class FeaturePreview(NamedTuple):
 
 
 class Objective(nn.Module):
+    """The whole model that is trained: the policy, and the heads that only its losses need."""
+
     def __init__(self, arch: Architecture, config: Config, teachers: Mapping[Role, TeacherCard]) -> None:
         super().__init__()
         heads = config.heads
-        self.arch, self.roles = arch, tuple(teachers)
+        self.arch = arch
+        self.roles = tuple(teachers)
         self.action_error: Callable[..., Tensor] = F.l1_loss if config.loss.action_error == "l1" else F.mse_loss
         self.at_euler_times = config.loss.times == "euler"
         self.policy = PolicyNetwork(arch)
         if arch.slots:
             self.predictor = ScenePredictor(arch, heads.predictor_layers)
         if "3d" in teachers:
-            sizes = heads.decoder_width, heads.decoder_heads, heads.decoder_layers
-            self.decoder = SceneDecoder(arch, teachers["3d"], *sizes)
+            self.decoder = SceneDecoder(
+                arch, teachers["3d"], heads.decoder_width, heads.decoder_heads, heads.decoder_layers
+            )
         if "depth" in teachers:
             self.depth_head = DepthHead(arch, teachers["depth"], heads.depth_heads, heads.depth_head_size)
 
     def forward(self, batch: Batch, carried: Scene) -> LossOutput:
+        """Computes each chunk's losses. `carried` holds the prior that each lane starts with."""
+        arch = self.arch
         if self.at_euler_times:
-            batch = batch._replace(time=(batch.time * self.arch.euler_steps).ceil() / self.arch.euler_steps)
-        prefix = self.policy.observe(batch.images, batch.input_ids, batch.present)
-        clock = self.policy.expert.clock(batch.time)
-        if self.arch.recurrent:
-            scenes, context = self._follow_lanes(batch, prefix, clock, carried)
-        else:  # No chunk waits for another.
-            scenes, context = self._scenes(batch, slice(None), prefix, batch.noise.scene[:, 0])
-        noisy = _noisy(batch, slice(None), scenes)
-        velocity, clean_scene = self.policy.expert(context, batch.state, noisy, clock)
-        if self.arch.recurrent:
-            carried = self.policy.next_prior(clean_scene[-len(carried) :])
+            rounded_time = (batch.time * arch.euler_steps).ceil() / arch.euler_steps
+            batch = batch._replace(time=rounded_time)
 
-        losses = self._anchor_errors(batch, prefix, scenes)
-        # A head that gives the clean actions is judged on those, and their error is the velocity's times the time.
-        scale = batch.time[:, None, None] if self.arch.action_head == "clean" else 1
-        action_errors = self.action_error(
-            scale * velocity, scale * (batch.noise.actions - batch.actions), reduction="none"
-        )
-        if batch.has_loss is not None:
-            action_errors = action_errors * batch.has_loss
-        losses["act_fm"] = (action_errors.mean(dim=1) * batch.action_mask).sum(dim=1) / batch.action_mask.sum()
-        if self.arch.slots:
-            distance = (clean_scene - scenes[:, 1:].detach()).square().mean(dim=(1, 2, 3))
-            losses["scene_fm"] = distance / batch.time.clamp(min=TIME_FLOOR).square()
-        return LossOutput(torch.stack([losses[term] for term in TERMS]) * batch.weight, carried.detach())
+        prefix = self.policy.observe(batch.images, batch.input_ids, batch.present)
+        conditioning = self.policy.expert.condition_on(batch.time)
+        if arch.recurrent:
+            scenes, context = self._unroll_recurrence(batch, prefix, conditioning, carried)
+        else:  # No chunk waits for another.
+            unused_prior = batch.noise.scene[:, 0]
+            scenes, context = self._correct_and_predict(batch, ALL_CHUNKS, prefix, unused_prior)
+
+        noisy = _add_noise(batch, ALL_CHUNKS, scenes)
+        velocity, clean_scene = self.policy.expert(context, batch.state, noisy, conditioning)
+        if arch.recurrent:
+            lanes = len(carried)
+            carried = self.policy.next_prior(clean_scene[-lanes:])
+
+        losses = self._feature_losses(batch, prefix, scenes)
+        losses["act_fm"] = self._action_loss(batch, velocity)
+        if arch.slots:
+            losses["scene_fm"] = _scene_flow_loss(batch, clean_scene, scenes)
+        stacked = torch.stack([losses[term] for term in TERMS])
+        return LossOutput(stacked * batch.weight, carried.detach())
 
     def replay(self, batch: Batch, carried: Scene) -> tuple[Float[Tensor, "chunk horizon action"], Scene]:
         """Samples each chunk's actions as the robot would, with no sight of the true ones."""
         prefix = self.policy.observe(batch.images, batch.input_ids, batch.present)
         actions = []
-        for at, observed in self._unroll(prefix, lanes=len(carried)):
-            _, context = self.policy.correct(observed, carried, batch.is_chain_start[at])
-            noise = Flow(batch.noise.actions[at], batch.noise.scene[at])
-            clean = self.policy.sample(context, batch.state[at], noise, batch.action_mask)
-            carried = self.policy.next_prior(clean.scene) if self.arch.recurrent else carried
+        for chunks, step_prefix in _unroll_steps(prefix, lanes=len(carried)):
+            _, context = self.policy.correct(step_prefix, carried, batch.is_chain_start[chunks])
+            noise = Flow(batch.noise.actions[chunks], batch.noise.scene[chunks])
+            clean = self.policy.sample(context, batch.state[chunks], noise, batch.action_mask)
+            if self.arch.recurrent:
+                carried = self.policy.next_prior(clean.scene)
             actions.append(clean.actions)
         return torch.cat(actions), carried
 
     def preview(self, batch: Batch) -> FeaturePreview:
-        """For the first chunk that has targets, on a fresh prior."""
-        prefix, targets = self.policy.observe(batch.images, batch.input_ids, batch.present), batch.targets[0]
-        afresh = batch._replace(is_chain_start=torch.ones_like(batch.is_chain_start))
-        scenes, _ = self._scenes(afresh, slice(None), prefix, batch.noise.scene[:, 0])
-        chunk, true = targets.chunks[0], decode(targets.packed["3d"][0], targets.packings["3d"])
+        """Predicts the 3D features of the first chunk that has targets, from the learned prior."""
+        prefix = self.policy.observe(batch.images, batch.input_ids, batch.present)
+        restarted = batch._replace(is_chain_start=torch.ones_like(batch.is_chain_start))
+        unused_prior = batch.noise.scene[:, 0]
+        scenes, _ = self._correct_and_predict(restarted, ALL_CHUNKS, prefix, unused_prior)
+
+        targets = batch.targets[0]
+        chunk = targets.chunks[0]
+        true = decode(targets.packed["3d"][0], targets.packings["3d"])
         predicted = self.decoder(scenes[chunk, : len(true)], targets.views)
         return FeaturePreview(predicted, true, batch.images[chunk, targets.views])
 
     def scene_errors(
         self, scenes: Float[Tensor, "member frame slot width"], targets: Targets
     ) -> Float[Tensor, "member frame"]:
-        """`rep` for the first frame and `pred` for the others, all through the one decoder."""
-        predicted = self.decoder(scenes.flatten(0, 1), targets.views).unflatten(0, scenes.shape[:2])
+        """Compares decoded scenes with the 3D teacher's features.
+
+        The first frame gives `rep` and the others give `pred`, all through the one decoder.
+        """
+        predicted = self.decoder(scenes.flatten(0, 1), targets.views)
+        predicted = predicted.unflatten(0, scenes.shape[:2])  # [member, frame, view, token, width]
         distance = (predicted - decode(targets.packed["3d"], targets.packings["3d"])).abs()
         return distance.mean(dim=(3, 4)).sum(dim=2)
 
@@ -121,82 +136,150 @@ class Objective(nn.Module):
         scene: Scene,
         targets: Targets,
     ) -> Float[Tensor, " member"]:
+        """Computes `geo`, by comparing the depth head's output with the depth teacher's features."""
         predicted = self.depth_head(self.policy.slots.bank, images, has_view, scene, targets.views)
         features = decode(targets.packed["depth"][:, 0], targets.packings["depth"])
-        return F.smooth_l1_loss(predicted, features, reduction="none").mean(dim=(2, 3)).sum(dim=1)
+        distance = F.smooth_l1_loss(predicted, features, reduction="none")
+        return distance.mean(dim=(2, 3)).sum(dim=1)
 
     def image_tokens(self, hidden: Float[Tensor, "chunk token width"]) -> Float[Tensor, "chunk view token width"]:
-        views, tokens = self.arch.views, self.arch.tokens_per_view
-        return hidden[:, : views * tokens].unflatten(1, (views, tokens))
+        """Picks each view's image tokens out of the prefix."""
+        views = self.arch.views
+        tokens_per_view = self.arch.tokens_per_view
+        return hidden[:, : views * tokens_per_view].unflatten(1, (views, tokens_per_view))
 
-    def _follow_lanes(
-        self, batch: Batch, prefix: Prefix, clock: TimeConditioning, carried: Scene
+    def _unroll_recurrence(
+        self, batch: Batch, prefix: Prefix, conditioning: TimeConditioning, carried: Scene
     ) -> tuple[Scenes, Context]:
-        """Chunk after chunk, each on the prior that the one before leaves.
+        """Goes along the lanes chunk after chunk, each on the prior that the one before leaves.
 
-        No gradient passes from one chunk to the next through the expert. So it runs here only for the prior's value,
-        and its losses come from one later pass over all chunks, which launches a quarter of the kernels.
+        No gradient passes from one chunk to the next through the expert. So the expert runs here
+        only for the prior's value. Its losses come from one later pass over all chunks, which
+        launches a quarter of the kernels.
         """
-        steps = len(batch.time) // len(carried)
-        latents, caches = [], []
-        for (at, observed), step_clock in zip(self._unroll(prefix, len(carried)), clock.split(steps), strict=True):
-            scenes, context = self._scenes(batch, at, observed, carried)
-            latents.append(scenes)
+        lanes = len(carried)
+        steps = len(batch.time) // lanes
+        conditionings = conditioning.split(steps)
+        all_scenes = []
+        caches = []
+        for step, (chunks, step_prefix) in enumerate(_unroll_steps(prefix, lanes)):
+            scenes, context = self._correct_and_predict(batch, chunks, step_prefix, carried)
+            all_scenes.append(scenes)
             caches.append(context.cache)
-            if len(latents) < steps:
-                with torch.no_grad():
-                    predicted = self.policy.expert(context, batch.state[at], _noisy(batch, at, scenes), step_clock)
-                # Straight-through. The value is the expert's, as it will be on the robot. The gradient goes to the
-                # predictor, which thereby learns to keep what later chunks need.
-                future = scenes[:, 1:]
-                carried = self.policy.next_prior(predicted.scene + (future - future.detach()))
-        torch.clear_autocast_cache()  # A weight that was cast with no gradient must not serve the pass that needs one.
-        return torch.cat(latents), self.policy.context(Cache.joined(caches, "batch"), batch.present)
+            if step < steps - 1:
+                carried = self._straight_through_prior(batch, chunks, scenes, context, conditionings[step])
+        # A weight that was cast with no gradient must not serve the pass that needs one.
+        torch.clear_autocast_cache()
+        scenes = torch.cat(all_scenes)
+        cache = KVCache.concatenate(caches, "batch")
+        return scenes, self.policy.context(cache, batch.present)
 
-    def _scenes(self, batch: Batch, at: slice, observed: Prefix, carried: Scene) -> tuple[Scenes, Context]:
-        """For the chunks at `at`, with what their expert reads."""
-        scene, context = self.policy.correct(observed, carried, batch.is_chain_start[at])
-        if not self.arch.slots:
-            return torch.cat([scene[:, None], batch.noise.scene[at]], dim=1), context
-        return torch.cat([scene[:, None], self.predictor(batch.state[at], scene, batch.actions[at])], dim=1), context
+    def _straight_through_prior(
+        self, batch: Batch, chunks: slice, scenes: Scenes, context: Context, conditioning: TimeConditioning
+    ) -> Scene:
+        """Returns the prior that these chunks leave for the next ones.
 
-    def _anchor_errors(self, batch: Batch, prefix: Prefix, scenes: Scenes) -> dict[str, Float[Tensor, " chunk"]]:
-        """Group by group, and again in the backward pass, so that only one group's features are ever in fp32."""
+        Its value is the expert's, as it will be on the robot. Its gradient goes to the predictor,
+        which thereby learns to keep what later chunks need.
+        """
+        with torch.no_grad():
+            state = batch.state[chunks]
+            noisy = _add_noise(batch, chunks, scenes)
+            denoised = self.policy.expert(context, state, noisy, conditioning)
+        future = scenes[:, 1:]
+        zero_with_gradient = future - future.detach()
+        return self.policy.next_prior(denoised.scene + zero_with_gradient)
+
+    def _correct_and_predict(
+        self, batch: Batch, chunks: slice, prefix: Prefix, carried: Scene
+    ) -> tuple[Scenes, Context]:
+        """Returns these chunks' scenes, now and at the key frames, and what their expert reads."""
+        scene, context = self.policy.correct(prefix, carried, batch.is_chain_start[chunks])
+        now = scene[:, None]
+        if self.arch.slots:
+            future = self.predictor(batch.state[chunks], scene, batch.actions[chunks])
+        else:
+            future = batch.noise.scene[chunks]  # It is empty, and has the right shape.
+        return torch.cat([now, future], dim=1), context
+
+    def _action_loss(self, batch: Batch, velocity: Float[Tensor, "chunk horizon action"]) -> Float[Tensor, " chunk"]:
+        """Computes `act_fm`, as a mean over the robot's real dimensions."""
+        # A head that gives the clean actions is judged on those, and their error is the velocity's
+        # times the time.
+        scale = batch.time[:, None, None] if self.arch.action_head == "clean" else 1
+        predicted = scale * velocity
+        target = scale * (batch.noise.actions - batch.actions)
+        errors = self.action_error(predicted, target, reduction="none")
+        if batch.has_loss is not None:
+            errors = errors * batch.has_loss
+        by_dimension = errors.mean(dim=1) * batch.action_mask
+        return by_dimension.sum(dim=1) / batch.action_mask.sum()
+
+    def _feature_losses(self, batch: Batch, prefix: Prefix, scenes: Scenes) -> dict[str, Float[Tensor, " chunk"]]:
+        """Computes `rep`, `pred` and `geo`. The other terms, and chunks with no targets, get zeros.
+
+        It works group by group, and again in the backward pass, so that only one group's features
+        are ever in fp32.
+        """
         losses = dict.fromkeys(TERMS, torch.zeros_like(batch.time))
         images = self.image_tokens(prefix.hidden)
-        # A lone group has nothing to make room for.
-        run: Callable[..., Tensor] = recomputed if len(batch.targets) > 1 else operator.call
         for targets in batch.targets:
-            found: dict[str, Tensor] = {}
-            latents = scenes.index_select(0, targets.chunks)
-            if "3d" in self.roles:
-                frames = targets.packed["3d"].shape[1]
-                by_frame = run(self.scene_errors, latents[:, :frames], targets)
-                found |= {"rep": by_frame[:, 0], "pred": by_frame[:, 1:].sum(dim=1)}
-            if "depth" in self.roles:
-                seen = (tensor.index_select(0, targets.chunks) for tensor in (images, batch.present.views))
-                found["geo"] = run(self.depth_errors, *seen, latents[:, 0], targets)
-            for term, values in found.items():
+            for term, values in self._group_losses(batch, images, scenes, targets).items():
                 losses[term] = losses[term].index_add(0, targets.chunks, values * targets.weight)
         return losses
 
-    @staticmethod
-    def _unroll(prefix: Prefix, lanes: int) -> Iterator[tuple[slice, Prefix]]:
-        for step, observed in enumerate(prefix.split(len(prefix.hidden) // lanes)):
-            yield slice(step * lanes, (step + 1) * lanes), observed
+    def _group_losses(
+        self, batch: Batch, images: Float[Tensor, "chunk view token width"], scenes: Scenes, targets: Targets
+    ) -> dict[str, Float[Tensor, " member"]]:
+        def run(function: Callable[..., Tensor], *arguments: object) -> Tensor:
+            if len(batch.targets) == 1:  # A lone group has nothing to make room for.
+                return function(*arguments)
+            return recomputed(function, *arguments)
 
-
-def _noisy(batch: Batch, at: slice, scenes: Scenes) -> Flow:
-    """What the expert is given for the chunks at `at`, whose `scenes` these are."""
-    time = batch.time[at]
-    return Flow(
-        torch.lerp(batch.actions[at], batch.noise.actions[at], time[:, None, None]),
-        torch.lerp(scenes[:, 1:].detach(), batch.noise.scene[at], time[:, None, None, None]),
-    )
+        losses = {}
+        group_scenes = scenes.index_select(0, targets.chunks)
+        if "3d" in self.roles:
+            frames = targets.packed["3d"].shape[1]
+            by_frame = run(self.scene_errors, group_scenes[:, :frames], targets)
+            losses["rep"] = by_frame[:, 0]
+            losses["pred"] = by_frame[:, 1:].sum(dim=1)
+        if "depth" in self.roles:
+            group_images = images.index_select(0, targets.chunks)
+            has_view = batch.present.views.index_select(0, targets.chunks)
+            losses["geo"] = run(self.depth_errors, group_images, has_view, group_scenes[:, 0], targets)
+        return losses
 
 
 def recomputed[T](function: Callable[..., T], *arguments: object) -> T:
-    """Keeps none of the call's activations. Nothing in the model is random, so no generator state is kept either."""
+    """Calls a function and keeps none of its activations: the backward pass computes them again.
+
+    Nothing in the model is random, so no generator state is kept either.
+    """
     if not torch.is_grad_enabled():
         return function(*arguments)
     return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
+
+
+def _unroll_steps(prefix: Prefix, lanes: int) -> Iterator[tuple[slice, Prefix]]:
+    """Yields, for each unroll step, where its chunks are in the micro-batch and their prefix."""
+    steps = len(prefix.hidden) // lanes
+    for step, step_prefix in enumerate(prefix.split(steps)):
+        yield slice(step * lanes, (step + 1) * lanes), step_prefix
+
+
+def _add_noise(batch: Batch, chunks: slice, scenes: Scenes) -> Flow:
+    """Mixes noise into the true actions and future scenes of these chunks, for the expert to remove."""
+    time = batch.time[chunks]
+    actions = torch.lerp(batch.actions[chunks], batch.noise.actions[chunks], time[:, None, None])
+    future = scenes[:, 1:].detach()
+    scene = torch.lerp(future, batch.noise.scene[chunks], time[:, None, None, None])
+    return Flow(actions, scene)
+
+
+def _scene_flow_loss(
+    batch: Batch, clean_scene: Float[Tensor, "chunk key_frame slot width"], scenes: Scenes
+) -> Float[Tensor, " chunk"]:
+    """Computes `scene_fm`. Dividing by time² turns the clean scene's error into its velocity's."""
+    future = scenes[:, 1:].detach()
+    distance = (clean_scene - future).square().mean(dim=(1, 2, 3))
+    return distance / batch.time.clamp(min=TIME_FLOOR).square()

@@ -1,4 +1,4 @@
-"""The Scene Predictor: from the scene now and the true actions to the scene at each key frame."""
+"""The Scene Predictor, which predicts the scene at each key frame from the scene now and the true actions."""
 
 import torch
 from jaxtyping import Bool, Float
@@ -8,39 +8,45 @@ from evoscene_trainer.policy.architecture import Architecture
 from evoscene_trainer.policy.layers import (
     DecoderLayer,
     PreciseLinear,
-    attention_pattern,
-    learned,
+    attention_inputs,
+    learned_embedding,
     product_dtype,
     unit_scale,
 )
 from evoscene_trainer.policy.network import Scene
 
 
-def causal_in_time(arch: Architecture) -> Bool[Tensor, "token token"]:
-    """Over [state, scene, actions, query groups]: a token sees all that is known by its own moment.
+def causal_mask(arch: Architecture) -> Bool[Tensor, "token token"]:
+    """Lets each of [state, scene, actions, queries] see all that is known by its own moment.
 
-    Action j leads from frame j to frame j + 1, so key frame k follows actions 0 to k - 1. The actions are causal among
-    themselves, and the state and scene see none of them, or a later action would reach a query through those.
+    Action j leads from frame j to frame j + 1, so key frame k follows actions 0 to k - 1. The
+    actions are causal among themselves, and the state and the scene see none of them. Otherwise a
+    later action would reach a query through those tokens.
     """
-    present = [0.0] * (1 + arch.slots)
-    actions = [step + 0.5 for step in range(arch.horizon)]
-    queries = [float(frame) for frame in arch.key_frames for _ in range(arch.slots)]
-    moment = torch.tensor(present + actions + queries, device="cpu")
+    moments = [0.0] * (1 + arch.slots)  # The state and the scene.
+    for step in range(arch.horizon):
+        moments.append(step + 0.5)
+    for frame in arch.key_frames:
+        moments += [float(frame)] * arch.slots
+    moment = torch.tensor(moments, device="cpu")
     return moment[:, None] >= moment
 
 
 class ScenePredictor(nn.Module):
+    """A small transformer with one group of query tokens for each key frame."""
+
     mask: Tensor
 
     def __init__(self, arch: Architecture, layers: int) -> None:
         super().__init__()
-        sizes = arch.backbone
+        backbone = arch.backbone
+        width = backbone.width
         self.arch = arch
-        self.state_proj = PreciseLinear(sizes.state_width, sizes.width)
-        self.action_proj = PreciseLinear(sizes.action_width, sizes.width)
-        self.query_embedding = learned(arch.scene_tokens, sizes.width)
-        self.layers = nn.ModuleList(DecoderLayer(sizes.width, 2 * sizes.width, sizes) for _ in range(layers))
-        self.register_buffer("mask", causal_in_time(arch), persistent=False)
+        self.state_proj = PreciseLinear(backbone.state_width, width)
+        self.action_proj = PreciseLinear(backbone.action_width, width)
+        self.query_embedding = learned_embedding(arch.scene_tokens, width)
+        self.layers = nn.ModuleList(DecoderLayer(width, 2 * width, backbone) for _ in range(layers))
+        self.register_buffer("mask", causal_mask(arch), persistent=False)
 
     def forward(
         self,
@@ -52,7 +58,8 @@ class ScenePredictor(nn.Module):
         queries = scene.repeat(1, len(arch.key_frames), 1) + self.query_embedding
         x = torch.cat([self.state_proj(state)[:, None], scene, self.action_proj(actions), queries], dim=1)
         positions = torch.arange(x.shape[1], device=x.device)
-        pattern = attention_pattern(positions[None], self.mask[None], arch.backbone, product_dtype(x))
+        attention = attention_inputs(positions[None], self.mask[None], arch.backbone, product_dtype(x))
         for layer in self.layers:
-            x, _ = layer(x, pattern)
-        return unit_scale(x[:, -arch.scene_tokens :]).unflatten(1, (-1, arch.slots))
+            x, _ = layer(x, attention)
+        future_scenes = unit_scale(x[:, -arch.scene_tokens :])
+        return future_scenes.unflatten(1, (-1, arch.slots))

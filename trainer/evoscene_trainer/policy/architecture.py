@@ -9,13 +9,14 @@ from evoscene_schemas.format.record import Record
 PATCH = 14  # Pixels along a side of a vision patch.
 MERGE = 2  # Patches along a side of an image token.
 TOKEN_PIXELS = PATCH * MERGE
-# What the expert outputs. LingBot-VLA's weights give the velocity. A small expert that starts from nothing learns the
-# clean actions far sooner, since it then need not pass the noise through.
+
+# What the expert outputs. LingBot-VLA's weights give the velocity. A small expert that starts from
+# nothing learns the clean actions far sooner, since it then need not pass the noise through.
 ActionHead = Literal["velocity", "clean"]
 
 
 class Backbone(Record):
-    """Qwen2.5-VL and the action expert. The defaults are LingBot-VLA 4B's."""
+    """The sizes of Qwen2.5-VL and of the action expert. The defaults are LingBot-VLA 4B's."""
 
     vision_layers: PositiveInt = 32
     vision_width: PositiveInt = 1280
@@ -23,7 +24,8 @@ class Backbone(Record):
     vision_heads: PositiveInt = 16
     vision_full_layers: tuple[NonNegativeInt, ...] = (7, 15, 23, 31)  # The others attend within windows.
     vocabulary: PositiveInt = 151936
-    layers: PositiveInt = 36  # The expert has the language model's depth and heads, since it reads its keys.
+    # The expert has the language model's depth and heads, since it reads that model's keys.
+    layers: PositiveInt = 36
     width: PositiveInt = 2048
     mlp: PositiveInt = 11008
     heads: PositiveInt = 16
@@ -36,7 +38,7 @@ class Backbone(Record):
     prompt_gap: NonNegativeInt = 0  # Positions per view that the -depth weights expect before the prompt.
 
     @model_validator(mode="after")
-    def _heads_fit(self) -> Self:
+    def _check_heads(self) -> Self:
         if self.vision_width % (4 * self.vision_heads):
             raise ValueError(f"vision_width ({self.vision_width}) must be a multiple of 4 x vision_heads")
         if self.heads % self.kv_heads:
@@ -49,38 +51,42 @@ class Backbone(Record):
 
 
 class Architecture(Record):
-    """A backbone with its scene tokens, for one robot's cameras and chunks."""
+    """The sizes of a whole policy: the backbone, the scene tokens, and one robot's cameras and chunks."""
 
     backbone: Backbone
     views: PositiveInt
     image_size: PositiveInt  # What the vision tower sees: a multiple of TOKEN_PIXELS.
-    horizon: PositiveInt
-    key_frames: tuple[PositiveInt, ...]
+    horizon: PositiveInt  # Actions in one predicted chunk.
+    key_frames: tuple[PositiveInt, ...]  # How many steps ahead each future scene lies.
     spacing: PositiveInt  # Steps from one chunk to the next.
-    slots: NonNegativeInt  # Per group. With none, this is plain LingBot-VLA.
-    bank_size: PositiveInt
+    slots: NonNegativeInt  # Tokens for each view and each scene. With none, this is plain LingBot-VLA.
+    bank_size: PositiveInt  # Learned rows, which are pooled into the observation slots.
     recurrent: bool  # Whether a chunk hands its scene to the next one.
     euler_steps: PositiveInt = 10
     action_head: ActionHead = "velocity"
 
     @property
     def tokens_per_view(self) -> int:
+        """The number of tokens that the vision tower makes of one image."""
         return (self.image_size // TOKEN_PIXELS) ** 2
 
     @property
     def scene_tokens(self) -> int:
+        """The number of tokens in all future scenes together."""
         return len(self.key_frames) * self.slots
 
     @property
     def suffix_tokens(self) -> int:
-        """The expert's: the state, the future scenes and the actions."""
+        """The number of tokens that the expert processes: the state, the future scenes and the actions."""
         return 1 + self.scene_tokens + self.horizon
 
     def prefix_tokens(self, prompt_length: int) -> int:
-        """The images, their observation slots and the prompt."""
+        """Counts the tokens of the images, their observation slots and the prompt."""
         return self.views * (self.tokens_per_view + self.slots) + prompt_length
 
     @property
     def flow_sizes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Of one chunk's actions and of its future scenes."""
-        return (self.horizon, self.backbone.action_width), (len(self.key_frames), self.slots, self.backbone.width)
+        """The tensor shapes of one chunk's actions and of its future scenes."""
+        actions = (self.horizon, self.backbone.action_width)
+        scenes = (len(self.key_frames), self.slots, self.backbone.width)
+        return actions, scenes

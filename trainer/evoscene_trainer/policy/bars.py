@@ -1,41 +1,63 @@
-"""Black bars on two opposite sides of a frame: finding them, and putting them on."""
+"""Finds and adds the black bars that some datasets have on two opposite sides of a frame."""
 
 import numpy as np
-from jaxtyping import UInt8
+from jaxtyping import Bool, UInt8
 from PIL import Image
 
 from evoscene_schemas.format.record import Record
 
-BLACK = 4  # The brightest mean that still counts as black, of 255. A video codec leaves noise in a bar.
+# The brightest mean that still counts as black, of 255. A video codec leaves noise in a bar.
+BLACK = 4
+
 Square = UInt8[np.ndarray, "size size 3"]
-Widths = tuple[int, int]  # Of a bar above or below, and of one on the left or right, in pixels of the store's frames.
+# The width of a bar above or below, and of one on the left or right, in pixels of the store's frames.
+Widths = tuple[int, int]
 
 
 class Bars(Record):
-    """What one view's training frames had."""
+    """The bars that one view's training frames had."""
 
     narrowest: Widths  # Every frame had at least these.
     widest: Widths  # Frames with these were still usual.
 
 
 def find_bars(frame: Square) -> Widths | None:
-    """None for a frame that is black all over, which could have any bars."""
-    lit = [frame.mean(axis=others) > BLACK for others in ((1, 2), (0, 2))]
-    if not all(lines.any() for lines in lit):
+    """Measures a frame's bars. Returns None for an all-black frame, which could have any bars."""
+    lit_rows = frame.mean(axis=(1, 2)) > BLACK
+    lit_columns = frame.mean(axis=(0, 2)) > BLACK
+    if not lit_rows.any() or not lit_columns.any():
         return None
     # The narrower end counts, because a dark part of the scene can only widen a bar.
-    rows, columns = (int(min(lines.argmax(), lines[::-1].argmax())) for lines in lit)
-    return rows, columns
+    return min(dark_ends(lit_rows)), min(dark_ends(lit_columns))
 
 
-def lacks(frame: Square, widths: Widths) -> bool:
-    """Most of a bar's place must be lit, since an arm may reach into a black background that was taken for bars."""
-    (rows, columns), size = widths, len(frame)
-    places = (frame[:rows], frame[size - rows :], frame[:, :columns], frame[:, size - columns :])
-    return any(place.size and np.median(place.mean(axis=2)) > BLACK for place in places)
+def dark_ends(is_lit: Bool[np.ndarray, " line"]) -> tuple[int, int]:
+    """Counts the dark lines before the first lit one, and those after the last."""
+    return int(is_lit.argmax()), int(is_lit[::-1].argmax())
 
 
-def between_bars(image: UInt8[np.ndarray, "height width 3"], size: int, widths: Widths) -> Square:
+def lacks_bars(frame: Square, widths: Widths) -> bool:
+    """Says whether the frame shows a picture where one of these bars should be.
+
+    Most of a bar's area must be lit, since an arm may reach into a black background that was taken
+    for bars.
+    """
     rows, columns = widths
-    picture = Image.fromarray(image).resize((size - 2 * columns, size - 2 * rows), Image.Resampling.BILINEAR)
+    size = len(frame)
+    top = frame[:rows]
+    bottom = frame[size - rows :]
+    left = frame[:, :columns]
+    right = frame[:, size - columns :]
+    return any(_is_mostly_lit(area) for area in (top, bottom, left, right))
+
+
+def add_bars(image: UInt8[np.ndarray, "height width 3"], size: int, widths: Widths) -> Square:
+    """Resizes the image to fit between the bars of a square frame."""
+    rows, columns = widths
+    inner_size = (size - 2 * columns, size - 2 * rows)
+    picture = Image.fromarray(image).resize(inner_size, Image.Resampling.BILINEAR)
     return np.pad(np.asarray(picture), ((rows, rows), (columns, columns), (0, 0)))
+
+
+def _is_mostly_lit(area: UInt8[np.ndarray, "height width 3"]) -> bool:
+    return area.size > 0 and bool(np.median(area.mean(axis=2)) > BLACK)

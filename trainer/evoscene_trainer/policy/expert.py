@@ -1,4 +1,8 @@
-"""The action expert: one denoising pass over [state, scene, actions], reading the VLM's keys and values."""
+"""The action expert, which denoises [state, scene, actions] while it reads the VLM's keys and values.
+
+It is trained by flow matching. The flow's time runs from 1, which is pure noise, to 0, which is
+clean actions and scenes.
+"""
 
 import math
 from typing import NamedTuple
@@ -9,16 +13,19 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from evoscene_trainer.policy.architecture import Architecture
-from evoscene_trainer.policy.layers import AttentionInputs, Cache, DecoderLayer, PreciseLinear, RMSNorm, learned
+from evoscene_trainer.policy.kv_cache import KVCache
+from evoscene_trainer.policy.layers import AttentionInputs, DecoderLayer, PreciseLinear, RMSNorm, learned_embedding
 
-SHORTEST_PERIOD, LONGEST_PERIOD = 0.004, 4.0
+# The range of the sine waves that embed the flow's time.
+SHORTEST_PERIOD = 0.004
+LONGEST_PERIOD = 4.0
 
 
 class Context(NamedTuple):
-    """What the expert reads. It stays the same through all Euler steps."""
+    """What the expert reads from the VLM. It stays the same through all Euler steps."""
 
-    cache: Cache
-    pattern: AttentionInputs
+    cache: KVCache
+    attention: AttentionInputs
 
 
 class Flow(NamedTuple):
@@ -29,94 +36,144 @@ class Flow(NamedTuple):
 
 
 class TimeConditioning(NamedTuple):
-    """All that depends on the flow's time alone."""
+    """The flow's time, and all that the expert computes from the time alone."""
 
     time: Float[Tensor, " #batch"]
     embedding: Float[Tensor, "#batch 1 expert_width"]
     modulation: Float[Tensor, "#batch layer norm 2 expert_width"]
 
     def split(self, parts: int) -> list["TimeConditioning"]:
-        """Equal parts of the batch."""
-        return list(map(TimeConditioning, *(tensor.chunk(parts) for tensor in self)))
+        """Cuts the batch into equal parts."""
+        times = self.time.chunk(parts)
+        embeddings = self.embedding.chunk(parts)
+        modulations = self.modulation.chunk(parts)
+        return list(map(TimeConditioning, times, embeddings, modulations))
 
 
 class Expert(nn.Module):
+    """A narrow transformer that has one layer for each layer of the VLM."""
+
     frequencies: Tensor
 
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        sizes, width = arch.backbone, arch.backbone.expert_width
+        backbone = arch.backbone
+        width = backbone.expert_width
         self.arch = arch
-        self.state_proj = PreciseLinear(sizes.state_width, width)
-        self.action_in_proj = PreciseLinear(sizes.action_width, width)
+        self.state_proj = PreciseLinear(backbone.state_width, width)
+        self.action_in_proj = PreciseLinear(backbone.action_width, width)
         self.action_time_mlp_in = nn.Linear(2 * width, width)
         self.action_time_mlp_out = nn.Linear(width, width)
-        self.layers = nn.ModuleList(
-            DecoderLayer(width, sizes.expert_mlp, sizes, timed=True) for _ in range(sizes.layers)
-        )
+        self.layers = nn.ModuleList()
+        for _ in range(backbone.layers):
+            self.layers.append(DecoderLayer(width, backbone.expert_mlp, backbone, time_conditioned=True))
         self.norm = RMSNorm(width)
-        self.action_out_proj = PreciseLinear(width, sizes.action_width)
+        self.action_out_proj = PreciseLinear(width, backbone.action_width)
         if arch.action_head == "clean":
-            self.step_embedding = learned(arch.horizon, width)  # Pure noise does not tell a token its step.
+            # Pure noise does not tell a token which step of the chunk it is.
+            self.step_embedding = learned_embedding(arch.horizon, width)
         if arch.slots:
-            self.scene_in_proj = nn.Linear(sizes.width, width)
-            self.scene_embedding = learned(arch.scene_tokens, width)
-            self.scene_out_proj = nn.Linear(width, sizes.width)
-        periods = SHORTEST_PERIOD * (LONGEST_PERIOD / SHORTEST_PERIOD) ** torch.linspace(0, 1, width // 2, device="cpu")
+            self.scene_in_proj = nn.Linear(backbone.width, width)
+            self.scene_embedding = learned_embedding(arch.scene_tokens, width)
+            self.scene_out_proj = nn.Linear(width, backbone.width)
+
+        exponents = torch.linspace(0, 1, width // 2, device="cpu")
+        periods = SHORTEST_PERIOD * (LONGEST_PERIOD / SHORTEST_PERIOD) ** exponents
         self.register_buffer("frequencies", 2 * math.pi / periods, persistent=False)
 
-    def clock(self, time: Float[Tensor, " batch"]) -> TimeConditioning:
-        """One product gives every layer its modulation, and can serve several passes."""
-        angles = time[:, None, None] * self.frequencies  # Up to 1,571 radians, so time must stay in fp32.
+    def condition_on(self, time: Float[Tensor, " batch"]) -> TimeConditioning:
+        """Embeds the flow's time, and computes from it the scale and shift of every norm.
+
+        One matrix product does so for all layers, and its result can serve several passes.
+        """
+        # The angles reach 1,571 radians, so the time must stay in fp32.
+        angles = time[:, None, None] * self.frequencies
         embedding = torch.cat([angles.sin(), angles.cos()], dim=-1)
-        norms = [norm for norm in self.layers.modules() if isinstance(norm, RMSNorm)]
-        linears = [linear for norm in norms for linear in (norm.gamma, norm.beta)]
-        weight, bias = torch.cat([linear.weight for linear in linears]), torch.cat([linear.bias for linear in linears])
-        modulation = F.linear(embedding[:, 0], weight, bias).unflatten(1, (len(self.layers), 2, 2, -1))
+
+        weights: list[Tensor] = []
+        biases: list[Tensor] = []
+        for module in self.layers.modules():
+            if isinstance(module, RMSNorm):
+                weights += [module.gamma.weight, module.beta.weight]
+                biases += [module.gamma.bias, module.beta.bias]
+        weight = torch.cat(weights)
+        bias = torch.cat(biases)
+        modulation = F.linear(embedding[:, 0], weight, bias)
+        modulation = modulation.unflatten(1, (len(self.layers), 2, 2, -1))
         return TimeConditioning(time, embedding, modulation)
 
-    def euler_clocks(self) -> list[TimeConditioning]:
-        """One for each step of sampling, from time 1 downwards."""
+    def euler_schedule(self) -> list[TimeConditioning]:
+        """Returns the conditioning for each step of sampling, from time 1 downwards."""
         steps = self.arch.euler_steps
-        return self.clock(torch.arange(steps, 0, -1, device=self.frequencies.device) / steps).split(steps)
+        times = torch.arange(steps, 0, -1, device=self.frequencies.device) / steps
+        return self.condition_on(times).split(steps)
 
     def forward(
-        self, context: Context, state: Float[Tensor, "batch state"], noisy: Flow, clock: TimeConditioning
+        self,
+        context: Context,
+        state: Float[Tensor, "batch state"],
+        noisy: Flow,
+        conditioning: TimeConditioning,
     ) -> Flow:
-        """Returns the actions' velocity and the *clean* scene: this width cannot express the scene's wider noise."""
-        x = self.embed(state, noisy, clock)
-        for layer, past, modulation in zip(
-            self.layers, context.cache.layers(), clock.modulation.unbind(1), strict=True
-        ):
-            x, _ = layer(x, context.pattern, past, modulation)
-        return self.read_out(x, noisy, clock)
+        """Predicts the velocity of the actions, and the *clean* scene.
+
+        The scene is wider than the expert, so the expert could not express the scene's noise, which
+        is part of a velocity.
+        """
+        x = self.embed(state, noisy, conditioning)
+        pasts = context.cache.layers()
+        modulations = conditioning.modulation.unbind(1)
+        for layer, past, modulation in zip(self.layers, pasts, modulations, strict=True):
+            x, _ = layer(x, context.attention, past, modulation)
+        return self.read_out(x, noisy, conditioning)
 
     def embed(
-        self, state: Float[Tensor, "batch state"], noisy: Flow, clock: TimeConditioning
+        self, state: Float[Tensor, "batch state"], noisy: Flow, conditioning: TimeConditioning
     ) -> Float[Tensor, "batch token expert_width"]:
+        """Makes the expert's input tokens: [state, scene, actions]."""
         actions = self.action_in_proj(noisy.actions)
-        actions = self.action_time_mlp_in(torch.cat([actions, clock.embedding.expand_as(actions)], dim=-1))
-        tokens = [self.state_proj(state)[:, None], self.action_time_mlp_out(F.silu(actions)).float()]
+        time = conditioning.embedding.expand_as(actions)
+        actions = self.action_time_mlp_in(torch.cat([actions, time], dim=-1))
+        state_token = self.state_proj(state)[:, None]
+        action_tokens = self.action_time_mlp_out(F.silu(actions)).float()
         if self.arch.action_head == "clean":
-            tokens[1] = tokens[1] + self.step_embedding
-        if self.arch.slots:
-            tokens.insert(1, self.scene_in_proj(noisy.scene.flatten(1, 2)).float() + self.scene_embedding)
-        return torch.cat(tokens, dim=1)
+            action_tokens = action_tokens + self.step_embedding
+        if not self.arch.slots:
+            return torch.cat([state_token, action_tokens], dim=1)
+        scene_tokens = self.scene_in_proj(noisy.scene.flatten(1, 2)).float() + self.scene_embedding
+        return torch.cat([state_token, scene_tokens, action_tokens], dim=1)
 
-    def read_out(self, x: Float[Tensor, "batch token expert_width"], noisy: Flow, clock: TimeConditioning) -> Flow:
-        _, scene, actions = self.norm(x).split([1, self.arch.scene_tokens, self.arch.horizon], dim=1)
-        clean = self.scene_out_proj(scene).float().view_as(noisy.scene) if self.arch.slots else noisy.scene
-        out = self.action_out_proj(actions)
-        velocity = (noisy.actions - out) / clock.time[:, None, None] if self.arch.action_head == "clean" else out
-        return Flow(velocity, clean)
+    def read_out(
+        self, x: Float[Tensor, "batch token expert_width"], noisy: Flow, conditioning: TimeConditioning
+    ) -> Flow:
+        """Turns the last layer's tokens into the actions' velocity and the clean scene."""
+        arch = self.arch
+        _, scene_tokens, action_tokens = self.norm(x).split([1, arch.scene_tokens, arch.horizon], dim=1)
+        clean_scene = noisy.scene  # Without slots it is empty.
+        if arch.slots:
+            clean_scene = self.scene_out_proj(scene_tokens).float().view_as(noisy.scene)
+
+        output = self.action_out_proj(action_tokens)
+        if arch.action_head == "velocity":
+            return Flow(output, clean_scene)
+        velocity = (noisy.actions - output) / conditioning.time[:, None, None]
+        return Flow(velocity, clean_scene)
 
 
 def euler_step(
-    noisy: Flow, predicted: Flow, noise: Flow, action_mask: Bool[Tensor, " action"], clock: TimeConditioning, steps: int
+    noisy: Flow,
+    predicted: Flow,
+    noise: Flow,
+    action_mask: Bool[Tensor, " action"],
+    conditioning: TimeConditioning,
+    steps: int,
 ) -> Flow:
-    """One of `steps` equal steps from noise at time 1 to clean actions and scenes at time 0."""
+    """Takes one of `steps` equal steps from noise at time 1 to clean actions and scenes at time 0."""
     velocity, clean_scene = predicted
-    remaining = (clock.time * steps).round()
-    # No loss trains the velocity of padding dimensions. They follow the path that they have in training.
-    actions = noisy.actions - torch.where(action_mask, velocity, noise.actions) / steps
-    return Flow(actions, noisy.scene - (noisy.scene - clean_scene) / remaining)
+    remaining_steps = (conditioning.time * steps).round()
+    # No loss trains the velocity of padding dimensions. They follow the path that they have in
+    # training, from their noise to zero.
+    velocity = torch.where(action_mask, velocity, noise.actions)
+    actions = noisy.actions - velocity / steps
+    scene = noisy.scene - (noisy.scene - clean_scene) / remaining_steps
+    return Flow(actions, scene)

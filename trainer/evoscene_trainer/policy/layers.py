@@ -1,7 +1,7 @@
-"""The transformer layer that the language model, the action expert and the Scene Predictor are all made of."""
+"""The transformer layer that the language model, the action expert and the Scene Predictor are made of."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,85 +13,82 @@ from evoscene_trainer.policy.architecture import Backbone
 
 EPSILON = 1e-6
 ROPE_THETA = 10_000.0  # LingBot-VLA was trained with this, and not with the 1e6 of Qwen's config.
-BIAS_ALIGNMENT = 16  # Of a mask's rows. PyTorch's fused CUDA attention copies any other mask in every layer.
+# A mask's rows are padded to a multiple of this. PyTorch's fused CUDA attention would copy any
+# other mask in every layer.
+BIAS_ALIGNMENT = 16
 
-KeysValues = tuple[Float[Tensor, "batch kv_head token head_size"], Float[Tensor, "batch kv_head token head_size"]]
-Modulation = Float[Tensor, "batch 2 width"]  # The scale and the shift that the flow's time gives a norm.
-
-
-class Cache(NamedTuple):
-    """The keys and values of all layers in two tensors, so that cutting or joining them is not a kernel per layer."""
-
-    keys: Float[Tensor, "layer batch kv_head token head_size"]
-    values: Float[Tensor, "layer batch kv_head token head_size"]
-
-    @classmethod
-    def of_layers(cls, layers: Sequence[KeysValues]) -> "Cache":
-        keys, values = zip(*layers, strict=True)
-        return cls(torch.stack(keys), torch.stack(values))
-
-    @classmethod
-    def joined(cls, parts: Sequence["Cache"], along: Literal["batch", "token"]) -> "Cache":
-        keys, values = zip(*parts, strict=True)
-        axis = 1 if along == "batch" else 3
-        return cls(torch.cat(keys, axis), torch.cat(values, axis))
-
-    def layers(self) -> list[KeysValues]:
-        return list(zip(self.keys.unbind(), self.values.unbind(), strict=True))
-
-    def tokens(self, chosen: slice) -> "Cache":
-        return Cache(self.keys[:, :, :, chosen], self.values[:, :, :, chosen])
-
-    def split(self, parts: int) -> list["Cache"]:
-        """Equal parts of the batch."""
-        return list(map(Cache, self.keys.chunk(parts, dim=1), self.values.chunk(parts, dim=1)))
+KeysValues = tuple[
+    Float[Tensor, "batch kv_head token head_size"],
+    Float[Tensor, "batch kv_head token head_size"],
+]
+# The scale and the shift that the flow's time gives to a norm.
+Modulation = Float[Tensor, "batch 2 width"]
 
 
 class AttentionInputs(NamedTuple):
-    """Where tokens are and what they see. Built once for a pass, and shared by all its layers."""
+    """The rotary position tables and the mask of one pass, which all its layers share."""
 
     cos: Float[Tensor, "#batch 1 token 1 half_head"]
     sin: Float[Tensor, "#batch 1 token 1 half_head"]
-    bias: Float[Tensor, "#batch 1 token_x_group key"]
+    bias: Float[Tensor, "#batch 1 token_x_group key"]  # 0 where a query sees a key, else -inf.
 
 
-def attention_pattern(
-    positions: Int[Tensor, "#batch token"], mask: Bool[Tensor, "#batch token key"], sizes: Backbone, dtype: torch.dtype
+def attention_inputs(
+    positions: Int[Tensor, "#batch token"],
+    mask: Bool[Tensor, "#batch token key"],
+    backbone: Backbone,
+    dtype: torch.dtype,
 ) -> AttentionInputs:
-    channels = torch.arange(0, sizes.head_size, 2, device=positions.device)
-    angles = positions[:, None, :, None, None] * ROPE_THETA ** (-channels / sizes.head_size)
-    keys = mask.shape[-1]
-    padded = F.pad(mask, (0, -keys % BIAS_ALIGNMENT)).repeat_interleave(sizes.heads // sizes.kv_heads, dim=1)
+    """Turns the tokens' positions and a boolean mask into the form that attention takes."""
+    channels = torch.arange(0, backbone.head_size, 2, device=positions.device)
+    positions = positions[:, None, :, None, None]
+    frequencies = ROPE_THETA ** (-channels / backbone.head_size)
+    angles = positions * frequencies
+
+    key_count = mask.shape[-1]
+    group_size = backbone.heads // backbone.kv_heads
+    padded = F.pad(mask, (0, -key_count % BIAS_ALIGNMENT))
+    padded = padded.repeat_interleave(group_size, dim=1)  # See `GroupedAttention`.
     bias = torch.zeros_like(padded, dtype=dtype).masked_fill(~padded, -torch.inf)
-    return AttentionInputs(angles.cos(), angles.sin(), bias[:, None, :, :keys])
+    return AttentionInputs(angles.cos(), angles.sin(), bias[:, None, :, :key_count])
 
 
 def product_dtype(x: Tensor) -> torch.dtype:
-    """What a linear layer turns `x` into."""
-    kind = x.device.type
-    is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if is_cast else x.dtype
+    """Returns the dtype that a linear layer would give for `x`, which autocast may change."""
+    device_type = x.device.type
+    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return x.dtype
 
 
 def rotate(
-    x: Float[Tensor, "*shape head_size"], cos: Float[Tensor, "... half_head"], sin: Float[Tensor, "... half_head"]
+    x: Float[Tensor, "*shape head_size"],
+    cos: Float[Tensor, "... half_head"],
+    sin: Float[Tensor, "... half_head"],
 ) -> Float[Tensor, "*shape head_size"]:
-    """RoPE in fp32. Channel j pairs with channel j + head_size / 2."""
+    """Applies the rotary position embedding (RoPE) in fp32.
+
+    Channel j pairs with channel j + head_size / 2.
+    """
     low, high = x.float().chunk(2, dim=-1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
 
 
 def unit_scale(x: Float[Tensor, "*shape width"]) -> Float[Tensor, "*shape width"]:
-    """LayerNorm without gain, which keeps scene latents at the scale of their noise."""
+    """Applies a LayerNorm without gain, which keeps scene latents at the scale of their noise."""
     return F.layer_norm(x.float(), x.shape[-1:])
 
 
-def learned(*shape: int) -> nn.Parameter:
+def learned_embedding(*shape: int) -> nn.Parameter:
+    """Makes a parameter of this shape that starts as standard normal noise."""
     return nn.Parameter(torch.randn(shape))
 
 
 class PreciseLinear(nn.Linear):
-    """Stays in fp32 under autocast: bf16 would round joint angles to two or three digits."""
+    """A linear layer that stays in fp32 under autocast.
+
+    bf16 would round joint angles to two or three digits.
+    """
 
     def forward(self, x: Float[Tensor, "*shape inputs"]) -> Float[Tensor, "*shape outputs"]:
         with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
@@ -99,12 +96,16 @@ class PreciseLinear(nn.Linear):
 
 
 class RMSNorm(nn.Module):
-    """With `timed`, the flow's time scales and shifts the result."""
+    """Divides each token by its root mean square, in fp32.
 
-    def __init__(self, width: int, timed: bool = False) -> None:
+    With `time_conditioned`, the flow's time also scales and shifts the result. The norm only holds
+    the two layers for that: `Expert.condition_on` runs those of all norms in one product.
+    """
+
+    def __init__(self, width: int, time_conditioned: bool = False) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(width))
-        if timed:
+        if time_conditioned:
             self.gamma = nn.Linear(width, width)
             self.beta = nn.Linear(width, width)
 
@@ -118,41 +119,66 @@ class RMSNorm(nn.Module):
         return normed.to(x.dtype)
 
 
-class FusedProjections(nn.Module):
-    """Has several linear layers that read the same input."""
+def modulation_by_norm(
+    modulation: Float[Tensor, "batch norm 2 width"] | None,
+) -> Sequence[Modulation | None]:
+    """Splits a layer's modulation into that of its attention's norm and that of its MLP's norm."""
+    if modulation is None:
+        return None, None
+    return modulation.unbind(1)
 
-    branches: tuple[str, ...]
-    joined_weight: Tensor | None
-    joined_bias: Tensor | None
+
+class FusedProjections(nn.Module):
+    """A module with several linear layers, its branches, that read the same input.
+
+    Training runs the branches one by one. For inference, `fuse` makes them one matrix product.
+    """
+
+    branches: tuple[str, ...]  # The names of the linear layers.
+    fused_weight: Tensor | None
+    fused_bias: Tensor | None
 
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("joined_weight", None, persistent=False)
-        self.register_buffer("joined_bias", None, persistent=False)
+        self.register_buffer("fused_weight", None, persistent=False)
+        self.register_buffer("fused_bias", None, persistent=False)
 
     def branch(self, x: Float[Tensor, "*shape width"]) -> Sequence[Tensor]:
-        layers = [getattr(self, name) for name in self.branches]
-        if self.joined_weight is None:
+        """Returns the output of each branch."""
+        layers = self._branch_layers()
+        if self.fused_weight is None:
             return [layer(x) for layer in layers]
-        return self.joined(x).split([layer.out_features for layer in layers], -1)
+        widths = [layer.out_features for layer in layers]
+        return self.fused_linear(x).split(widths, -1)
 
-    def joined(self, x: Float[Tensor, "*shape width"]) -> Float[Tensor, "*shape outputs"]:
-        """All branches side by side, after `join`."""
-        assert self.joined_weight is not None
-        return F.linear(x, self.joined_weight, self.joined_bias)
+    def fused_linear(self, x: Float[Tensor, "*shape width"]) -> Float[Tensor, "*shape outputs"]:
+        """Returns the outputs of all branches side by side. Call `fuse` first."""
+        assert self.fused_weight is not None
+        return F.linear(x, self.fused_weight, self.fused_bias)
 
-    def join(self) -> None:
-        """For inference: one product then serves all branches, whose weights become views of the joined ones."""
-        for kind in ("weight", "bias"):
-            parts = [getattr(getattr(self, name), kind) for name in self.branches]
-            if parts[0] is not None:
-                joined = torch.cat(parts).detach()
-                setattr(self, f"joined_{kind}", joined)
-                for part, view in zip(parts, joined.split(list(map(len, parts))), strict=True):
-                    part.data = view
+    def fuse(self) -> None:
+        """Joins the branches' weights into one matrix, for inference only."""
+        layers = self._branch_layers()
+        self.fused_weight = _concatenate_in_place([layer.weight for layer in layers])
+        if layers[0].bias is not None:
+            self.fused_bias = _concatenate_in_place([layer.bias for layer in layers])
+
+    def _branch_layers(self) -> list[nn.Linear]:
+        return [getattr(self, name) for name in self.branches]
+
+
+def _concatenate_in_place(parameters: list[Tensor]) -> Tensor:
+    """The parameters become views of the result, so that no weight is held twice."""
+    fused = torch.cat(parameters).detach()
+    views = fused.split([len(parameter) for parameter in parameters])
+    for parameter, view in zip(parameters, views, strict=True):
+        parameter.data = view
+    return fused
 
 
 class SwiGLU(FusedProjections):
+    """The gated MLP of a Qwen layer."""
+
     branches = ("gate_proj", "up_proj")
 
     def __init__(self, width: int, hidden: int, bias: bool = False) -> None:
@@ -164,7 +190,8 @@ class SwiGLU(FusedProjections):
     def forward(self, x: Float[Tensor, "*shape width"]) -> Float[Tensor, "*shape width"]:
         gate, up = self.branch(x)
         if torch.compiler.is_compiling() and torch.is_grad_enabled():
-            # The compiler then forms gate x up again in the backward pass, which spares a fifth of a layer's memory.
+            # The compiler then computes gate x up again in the backward pass, which spares a
+            # fifth of a layer's memory.
             return checkpoint(self._down, gate, up, use_reentrant=False)
         return self._down(gate, up)
 
@@ -175,46 +202,75 @@ class SwiGLU(FusedProjections):
 
 
 class GroupedAttention(FusedProjections):
+    """Attention in which a group of query heads shares one head of keys and values.
+
+    The query heads of a group become extra query rows. Every fused kernel takes that form together
+    with a mask, and keys and values are never copied for each head.
+    """
+
     branches = ("q_proj", "k_proj", "v_proj")
 
-    def __init__(self, width: int, sizes: Backbone) -> None:
+    def __init__(self, width: int, backbone: Backbone) -> None:
         super().__init__()
-        self.kv_heads, self.head_size = sizes.kv_heads, sizes.head_size
-        self.q_proj = nn.Linear(width, sizes.heads * sizes.head_size)
-        self.k_proj = nn.Linear(width, sizes.kv_heads * sizes.head_size)
-        self.v_proj = nn.Linear(width, sizes.kv_heads * sizes.head_size)
-        self.o_proj = nn.Linear(sizes.heads * sizes.head_size, width, bias=False)
-
-    def forward(
-        self, x: Float[Tensor, "batch token width"], pattern: AttentionInputs, past: KeysValues | None
-    ) -> tuple[Float[Tensor, "batch token width"], KeysValues]:
-        # The query heads that share a key head become extra query rows. Every fused kernel takes that form together
-        # with a mask, and keys and values are never copied per head.
-        q, k, v = (part.unflatten(-1, (self.kv_heads, -1, self.head_size)).transpose(1, 2) for part in self.branch(x))
-        q, k, v = (part.flatten(2, 3) for part in (rotate(q, *pattern[:2]), rotate(k, *pattern[:2]), v))
-        keys, values = (k, v) if past is None else (torch.cat([past[0], k], dim=2), torch.cat([past[1], v], dim=2))
-        mixed = F.scaled_dot_product_attention(q, keys, values, pattern.bias)
-        return self.o_proj(mixed.unflatten(2, (x.shape[1], -1)).transpose(1, 2).flatten(2)), (k, v)
-
-
-class DecoderLayer(nn.Module):
-    """A Qwen2 layer whose tokens may also read the keys and values of an earlier pass. Returns its own with them."""
-
-    def __init__(self, width: int, mlp: int, sizes: Backbone, timed: bool = False) -> None:
-        super().__init__()
-        self.input_layernorm = RMSNorm(width, timed)
-        self.self_attn = GroupedAttention(width, sizes)
-        self.post_attention_layernorm = RMSNorm(width, timed)
-        self.mlp = SwiGLU(width, mlp)
+        self.kv_heads = backbone.kv_heads
+        self.head_size = backbone.head_size
+        query_width = backbone.heads * backbone.head_size
+        kv_width = backbone.kv_heads * backbone.head_size
+        self.q_proj = nn.Linear(width, query_width)
+        self.k_proj = nn.Linear(width, kv_width)
+        self.v_proj = nn.Linear(width, kv_width)
+        self.o_proj = nn.Linear(query_width, width, bias=False)
 
     def forward(
         self,
         x: Float[Tensor, "batch token width"],
-        pattern: AttentionInputs,
+        attention: AttentionInputs,
+        past: KeysValues | None,
+    ) -> tuple[Float[Tensor, "batch token width"], KeysValues]:
+        """Returns the attention's output, and the keys and values of `x` alone."""
+        q, k, v = (self._split_heads(projected) for projected in self.branch(x))
+        q = rotate(q, attention.cos, attention.sin)
+        k = rotate(k, attention.cos, attention.sin)
+        q = q.flatten(2, 3)  # [batch, kv_head, token x group, head_size]
+        k = k.flatten(2, 3)
+        v = v.flatten(2, 3)
+
+        keys, values = k, v
+        if past is not None:
+            past_keys, past_values = past
+            keys = torch.cat([past_keys, k], dim=2)
+            values = torch.cat([past_values, v], dim=2)
+
+        attended = F.scaled_dot_product_attention(q, keys, values, attention.bias)
+        attended = attended.unflatten(2, (x.shape[1], -1)).transpose(1, 2).flatten(2)
+        return self.o_proj(attended), (k, v)
+
+    def _split_heads(
+        self, x: Float[Tensor, "batch token channel"]
+    ) -> Float[Tensor, "batch kv_head token group head_size"]:
+        return x.unflatten(-1, (self.kv_heads, -1, self.head_size)).transpose(1, 2)
+
+
+class DecoderLayer(nn.Module):
+    """A Qwen2 layer whose tokens may also attend to the keys and values of an earlier pass."""
+
+    def __init__(self, width: int, mlp_width: int, backbone: Backbone, time_conditioned: bool = False) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(width, time_conditioned)
+        self.self_attn = GroupedAttention(width, backbone)
+        self.post_attention_layernorm = RMSNorm(width, time_conditioned)
+        self.mlp = SwiGLU(width, mlp_width)
+
+    def forward(
+        self,
+        x: Float[Tensor, "batch token width"],
+        attention: AttentionInputs,
         past: KeysValues | None = None,
         modulation: Float[Tensor, "batch norm 2 width"] | None = None,
     ) -> tuple[Float[Tensor, "batch token width"], KeysValues]:
-        first, second = (None, None) if modulation is None else modulation.unbind(1)
-        attended, own = self.self_attn(self.input_layernorm(x, first), pattern, past)
+        """Returns the updated tokens, and their keys and values for a later pass."""
+        before_attention, before_mlp = modulation_by_norm(modulation)
+        attended, keys_values = self.self_attn(self.input_layernorm(x, before_attention), attention, past)
         x = x + attended
-        return x + self.mlp(self.post_attention_layernorm(x, second)), own
+        x = x + self.mlp(self.post_attention_layernorm(x, before_mlp))
+        return x, keys_values

@@ -1,4 +1,6 @@
-"""Who sees whom, and at which position. Rows are queries, columns are keys.
+"""Says which tokens attend to which, and at which position each token stands.
+
+Rows are queries, and columns are keys:
 
                  images  slots of v  language  prior  state  scene  actions
     images         x                    x
@@ -9,8 +11,9 @@
     scene          x        all         x        x      x      x
     actions        x        all         x        x      x      x       x
 
-Images, language, state and actions keep the positions that LingBot-VLA gives them: a running count of the valid
-ones. Slots, prior and scene tokens are counted apart, from zero, so that they move no pretrained token.
+Images, language, state and actions keep the positions that LingBot-VLA gives them: a running count
+of the valid ones. Slots, prior and scene tokens are counted apart, from zero, so that they move no
+pretrained token.
 """
 
 from typing import NamedTuple
@@ -22,78 +25,114 @@ from torch import Tensor
 
 from evoscene_trainer.policy.architecture import Architecture
 
+NO_VIEW = -1  # The view of a language token.
+SCENE_BLOCK = 1  # The expert's tokens form three blocks: the state, the scene and the actions.
+
 
 class Visibility(NamedTuple):
+    """The positions of a pass's tokens, and the keys that each of them attends to."""
+
     positions: Int[Tensor, "#batch token"]
     mask: Bool[Tensor, "batch token key"]
 
 
 class Presence(NamedTuple):
-    """Which cameras and prompt tokens each sample really has."""
+    """Which cameras and prompt tokens each sample really has. The others are padding."""
 
     views: Bool[Tensor, "batch view"]
-    token_mask: Bool[Tensor, "batch word"]
+    token_mask: Bool[Tensor, "batch token"]
 
-    def of_prefix(self, arch: Architecture) -> Bool[Tensor, "batch token"]:
-        per_view = (self.views.repeat_interleave(count, dim=1) for count in (arch.tokens_per_view, arch.slots))
-        return torch.cat([*per_view, self.token_mask], dim=1)
+    def of_prefix(self, arch: Architecture) -> Bool[Tensor, "batch prefix_token"]:
+        """Marks the real tokens among [images, observation slots, language]."""
+        images = self.views.repeat_interleave(arch.tokens_per_view, dim=1)
+        slots = self.views.repeat_interleave(arch.slots, dim=1)
+        return torch.cat([images, slots, self.token_mask], dim=1)
 
     def prompt_start(self, arch: Architecture) -> Int[Tensor, "batch 1"]:
-        return self.views.sum(dim=1, keepdim=True) * (arch.tokens_per_view + arch.backbone.prompt_gap)
+        """Returns the position of the prompt's first token, which follows the real images."""
+        positions_per_view = arch.tokens_per_view + arch.backbone.prompt_gap
+        return self.views.sum(dim=1, keepdim=True) * positions_per_view
 
 
 def observation_slots(arch: Architecture) -> slice:
-    """Where they are in the prefix."""
+    """Returns where the observation slots are among the tokens of the prefix."""
     start = arch.views * arch.tokens_per_view
     return slice(start, start + arch.views * arch.slots)
 
 
 def prefix_visibility(arch: Architecture, present: Presence) -> Visibility:
-    """For [images, observation slots, language], none of which depends on the prior."""
+    """Lays out [images, observation slots, language], none of which depends on the prior."""
     device = present.views.device
     views = torch.arange(arch.views, device=device)
-    image_view, slot_view = views.repeat_interleave(arch.tokens_per_view), views.repeat_interleave(arch.slots)
-    view = torch.cat([image_view, slot_view, views.new_full(present.token_mask.shape[1:], -1)])
+    view_of_image = views.repeat_interleave(arch.tokens_per_view)
+    view_of_slot = views.repeat_interleave(arch.slots)
+    view_of_language = views.new_full(present.token_mask.shape[1:], NO_VIEW)
+    view = torch.cat([view_of_image, view_of_slot, view_of_language])
+    image_tokens = len(view_of_image)
+
     token = torch.arange(len(view), device=device)
-    is_slot = (token >= len(image_view)) & (view >= 0)
+    is_slot = (token >= image_tokens) & (view >= 0)
+    # A slot sees the tokens of its own view. Any other token sees all but the slots.
     allowed = torch.where(is_slot[:, None], view[:, None] == view, ~is_slot)
     valid = present.of_prefix(arch)
+    mask = allowed & valid[:, None]
     # An absent token sees itself, since a row with no keys would be NaN. Nothing reads its output.
-    mask = (allowed & valid[:, None]) | (token[:, None] == token)
-    positions = [
-        valid[:, : len(image_view)].cumsum(dim=1) - 1,
-        token[: len(slot_view)].expand(len(valid), -1),
-        present.prompt_start(arch) + present.token_mask.cumsum(dim=1) - 1,
-    ]
-    return Visibility(torch.cat(positions, dim=1), mask)
+    mask = mask | (token[:, None] == token)
+
+    image_positions = valid[:, :image_tokens].cumsum(dim=1) - 1
+    slot_positions = token[: len(view_of_slot)].expand(len(valid), -1)
+    language_positions = present.prompt_start(arch) + present.token_mask.cumsum(dim=1) - 1
+    positions = torch.cat([image_positions, slot_positions, language_positions], dim=1)
+    return Visibility(positions, mask)
 
 
 def prior_visibility(arch: Architecture, present: Presence) -> Visibility:
-    """For the prior slots. The keys are [observation slots, prior slots]."""
-    observed = present.views.repeat_interleave(arch.slots, dim=1)
-    mask = torch.cat([observed, observed.new_ones(len(observed), arch.slots)], dim=1)
+    """Lays out the prior slots. Their keys are [observation slots, prior slots]."""
+    sees_observation = present.views.repeat_interleave(arch.slots, dim=1)
+    sees_prior = sees_observation.new_ones(len(sees_observation), arch.slots)
+    mask = torch.cat([sees_observation, sees_prior], dim=1)
     positions = arch.views * arch.slots + torch.arange(arch.slots, device=mask.device)
     return Visibility(positions[None], mask[:, None].expand(-1, arch.slots, -1))
 
 
 def joint_visibility(arch: Architecture, present: Presence) -> Visibility:
-    """For [images, observation slots, language, prior slots] in one pass, when the prior is known from the start."""
-    prefix, prior = prefix_visibility(arch, present), prior_visibility(arch, present)
-    batch, length = prefix.positions.shape
-    observed = observation_slots(arch)
-    reads_slots, reads_prior = prior.mask.split([arch.views * arch.slots, arch.slots], dim=2)
-    prior_rows = torch.cat([F.pad(reads_slots, (observed.start, length - observed.stop)), reads_prior], dim=2)
-    mask = torch.cat([F.pad(prefix.mask, (0, arch.slots)), prior_rows], dim=1)
-    return Visibility(torch.cat([prefix.positions, prior.positions.expand(batch, -1)], dim=1), mask)
+    """Lays out [images, observation slots, language, prior slots] for a single pass.
+
+    That is possible when the prior is known from the start, as it is on the robot.
+    """
+    prefix = prefix_visibility(arch, present)
+    prior = prior_visibility(arch, present)
+    batch, prefix_length = prefix.positions.shape
+    slots = observation_slots(arch)
+
+    sees_observation, sees_prior = prior.mask.split([arch.views * arch.slots, arch.slots], dim=2)
+    sees_prefix = F.pad(sees_observation, (slots.start, prefix_length - slots.stop))
+    prior_rows = torch.cat([sees_prefix, sees_prior], dim=2)
+    prefix_rows = F.pad(prefix.mask, (0, arch.slots))
+    mask = torch.cat([prefix_rows, prior_rows], dim=1)
+
+    positions = torch.cat([prefix.positions, prior.positions.expand(batch, -1)], dim=1)
+    return Visibility(positions, mask)
 
 
 def suffix_visibility(arch: Architecture, present: Presence) -> Visibility:
-    """For [state, scene, actions]. The keys are [images, observation slots, language, prior slots, these]."""
-    prefix = present.of_prefix(arch)
-    batch, scene = len(prefix), arch.scene_tokens
-    token = torch.arange(arch.suffix_tokens, device=prefix.device)
-    block = (token > 0).long() + (token > scene).long()
-    earlier = torch.cat([prefix, prefix.new_ones(batch, arch.slots)], dim=1)[:, None].expand(-1, len(token), -1)
-    mask = torch.cat([earlier, (block[:, None] >= block).expand(batch, -1, -1)], dim=2)
-    pretrained = present.prompt_start(arch) + present.token_mask.sum(dim=1, keepdim=True) + (token - scene).clamp(min=0)
-    return Visibility(torch.where(block == 1, (arch.views + 1) * arch.slots + token - 1, pretrained), mask)
+    """Lays out the expert's tokens, which are [state, scene, actions].
+
+    Their keys are [images, observation slots, language, prior slots, state, scene, actions].
+    """
+    valid = present.of_prefix(arch)
+    batch = len(valid)
+    token = torch.arange(arch.suffix_tokens, device=valid.device)
+    block = (token > 0).long() + (token > arch.scene_tokens).long()
+
+    sees_cache = torch.cat([valid, valid.new_ones(batch, arch.slots)], dim=1)
+    sees_cache = sees_cache[:, None].expand(-1, len(token), -1)
+    sees_suffix = (block[:, None] >= block).expand(batch, -1, -1)
+    mask = torch.cat([sees_cache, sees_suffix], dim=2)
+
+    prompt_end = present.prompt_start(arch) + present.token_mask.sum(dim=1, keepdim=True)
+    pretrained_positions = prompt_end + (token - arch.scene_tokens).clamp(min=0)
+    is_scene = block == SCENE_BLOCK
+    # The scene's positions follow those of the observation slots and the prior slots.
+    scene_positions = (arch.views + 1) * arch.slots + token - 1
+    return Visibility(torch.where(is_scene, scene_positions, pretrained_positions), mask)

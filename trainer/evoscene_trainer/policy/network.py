@@ -2,7 +2,7 @@
 
 observe   images, observation slots and language: most of the work, and independent of the prior
 correct   the prior slots read the observation slots and become the scene
-sample    the expert denoises actions and future scenes together; one of those scenes is the next prior
+sample    the expert denoises actions and future scenes together; one of those is the next prior
 """
 
 from typing import NamedTuple
@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from evoscene_trainer.policy.architecture import Architecture
 from evoscene_trainer.policy.expert import Context, Expert, Flow, euler_step
-from evoscene_trainer.policy.layers import Cache, DecoderLayer, RMSNorm, attention_pattern, learned, unit_scale
+from evoscene_trainer.policy.kv_cache import KVCache
+from evoscene_trainer.policy.layers import DecoderLayer, RMSNorm, attention_inputs, learned_embedding, unit_scale
 from evoscene_trainer.policy.masks import (
     Presence,
     observation_slots,
@@ -28,104 +29,137 @@ Scene = Float[Tensor, "batch slot width"]
 
 
 class Prefix(NamedTuple):
-    hidden: Float[Tensor, "batch token width"]  # [images, observation slots, language], after the final norm.
-    cache: Cache
+    """What the VLM has made of [images, observation slots, language]."""
+
+    hidden: Float[Tensor, "batch token width"]  # After the final norm.
+    cache: KVCache
     present: Presence
 
     def split(self, parts: int) -> list["Prefix"]:
-        """Equal parts of the batch."""
-        hidden, views, input_ids = (tensor.chunk(parts) for tensor in (self.hidden, *self.present))
-        return list(map(Prefix, hidden, self.cache.split(parts), map(Presence, views, input_ids)))
+        """Cuts the batch into equal parts."""
+        hidden = self.hidden.chunk(parts)
+        views = self.present.views.chunk(parts)
+        token_masks = self.present.token_mask.chunk(parts)
+        caches = self.cache.split(parts)
+        presences = map(Presence, views, token_masks)
+        return list(map(Prefix, hidden, caches, presences))
 
 
 class Slots(nn.Module):
-    """The learned inputs of the scene prefix."""
+    """The learned inputs of the observation slots and of the prior slots."""
 
     pooling: Tensor
 
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
+        width = arch.backbone.width
         self.recurrent = arch.recurrent
-        self.bank = learned(arch.bank_size, arch.backbone.width)
-        self.first_prior = learned(arch.slots, arch.backbone.width)
-        self.prior_embedding = learned(arch.slots, arch.backbone.width)
-        pooling = F.adaptive_avg_pool1d(torch.eye(arch.bank_size, device="cpu"), arch.slots).T
+        self.bank = learned_embedding(arch.bank_size, width)
+        self.first_prior = learned_embedding(arch.slots, width)
+        self.prior_embedding = learned_embedding(arch.slots, width)
+        identity = torch.eye(arch.bank_size, device="cpu")
+        pooling = F.adaptive_avg_pool1d(identity, arch.slots).T
         self.register_buffer("pooling", pooling.contiguous(), persistent=False)
 
     def observation(self) -> Float[Tensor, "slot width"]:
-        """Each slot is the mean of a run of the bank's rows."""
+        """Returns one view's observation slots. Each is the mean of a run of the bank's rows."""
         return self.pooling @ self.bank.float()
 
     def prior(self, carried: Scene, is_chain_start: Bool[Tensor, " batch"]) -> Scene:
-        """Where `is_chain_start`, the learned prior replaces the carried one."""
-        is_chain_start = is_chain_start if self.recurrent else torch.ones_like(is_chain_start)
-        return torch.where(is_chain_start[:, None, None], self.first_prior, carried) + self.prior_embedding
+        """Returns the prior slots: the carried scene, or the learned one where a chain starts."""
+        if not self.recurrent:
+            is_chain_start = torch.ones_like(is_chain_start)
+        prior = torch.where(is_chain_start[:, None, None], self.first_prior, carried)
+        return prior + self.prior_embedding
 
 
 class PolicyNetwork(nn.Module):
+    """The vision-language model (VLM) with its scene slots, and the action expert."""
+
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        sizes = arch.backbone
+        backbone = arch.backbone
         self.arch = arch
-        self.vision = VisionTower(sizes, arch.image_size)
-        self.embed_tokens = nn.Embedding(sizes.vocabulary, sizes.width)
-        self.layers = nn.ModuleList(DecoderLayer(sizes.width, sizes.mlp, sizes) for _ in range(sizes.layers))
-        self.norm = RMSNorm(sizes.width)
+        self.vision = VisionTower(backbone, arch.image_size)
+        self.embed_tokens = nn.Embedding(backbone.vocabulary, backbone.width)
+        self.layers = nn.ModuleList()
+        for _ in range(backbone.layers):
+            self.layers.append(DecoderLayer(backbone.width, backbone.mlp, backbone))
+        self.norm = RMSNorm(backbone.width)
         self.expert = Expert(arch)
         if arch.slots:
             self.slots = Slots(arch)
 
     def embed(
-        self, images: Shaped[Tensor, "batch view 3 y x"], input_ids: Int[Tensor, "batch word"]
-    ) -> Float[Tensor, "batch token width"]:
-        """[images, observation slots, language]."""
-        seen = self.vision(images.flatten(0, 1)).unflatten(0, images.shape[:2]).flatten(1, 2)
-        tokens = [seen, self.embed_tokens(input_ids).to(seen.dtype)]
-        if self.arch.slots:
-            tokens.insert(1, self.slots.observation().to(seen.dtype).repeat(len(seen), self.arch.views, 1))
-        return torch.cat(tokens, dim=1)
+        self, images: Shaped[Tensor, "batch view 3 y x"], input_ids: Int[Tensor, "batch token"]
+    ) -> Float[Tensor, "batch prefix_token width"]:
+        """Makes the VLM's input tokens: [images, observation slots, language]."""
+        batch, views = images.shape[:2]
+        image_tokens = self.vision(images.flatten(0, 1))
+        image_tokens = image_tokens.unflatten(0, (batch, views)).flatten(1, 2)
+        language_tokens = self.embed_tokens(input_ids).to(image_tokens.dtype)
+        if not self.arch.slots:
+            return torch.cat([image_tokens, language_tokens], dim=1)
+        slot_tokens = self.slots.observation().to(image_tokens.dtype)
+        slot_tokens = slot_tokens.repeat(batch, self.arch.views, 1)
+        return torch.cat([image_tokens, slot_tokens, language_tokens], dim=1)
 
     def observe(
-        self, images: Shaped[Tensor, "batch view 3 y x"], input_ids: Int[Tensor, "batch word"], present: Presence
+        self,
+        images: Shaped[Tensor, "batch view 3 y x"],
+        input_ids: Int[Tensor, "batch token"],
+        present: Presence,
     ) -> Prefix:
+        """Runs the VLM over the images, the observation slots and the prompt."""
         x = self.embed(images, input_ids)
-        pattern = attention_pattern(*prefix_visibility(self.arch, present), self.arch.backbone, x.dtype)
-        cache = []
+        positions, mask = prefix_visibility(self.arch, present)
+        attention = attention_inputs(positions, mask, self.arch.backbone, x.dtype)
+        by_layer = []
         for layer in self.layers:
-            x, own = layer(x, pattern)
-            cache.append(own)
-        return Prefix(self.norm(x), Cache.of_layers(cache), present)
+            x, keys_values = layer(x, attention)
+            by_layer.append(keys_values)
+        return Prefix(self.norm(x), KVCache.from_layers(by_layer), present)
 
     def correct(self, prefix: Prefix, carried: Scene, is_chain_start: Bool[Tensor, " batch"]) -> tuple[Scene, Context]:
-        """The scene now, and what the expert reads."""
+        """Corrects the prior with what was observed. Returns the scene now, and what the expert reads."""
         arch = self.arch
         if not arch.slots:
             return carried, self.context(prefix.cache, prefix.present)
-        x = self.slots.prior(carried, is_chain_start).to(prefix.hidden.dtype)
-        pattern = attention_pattern(*prior_visibility(arch, prefix.present), arch.backbone, x.dtype)
-        cache = []
-        for layer, past in zip(self.layers, prefix.cache.tokens(observation_slots(arch)).layers(), strict=True):
-            # `forward` skips the module's hooks. Under FSDP, `observe` has gathered this layer, and its hooks would
-            # free it and reduce its gradients again for every chunk.
-            x, own = layer.forward(x, pattern, past)
-            cache.append(own)
-        whole = Cache.joined([prefix.cache, Cache.of_layers(cache)], "token")
-        return unit_scale(self.norm(x)), self.context(whole, prefix.present)
 
-    def context(self, cache: Cache, present: Presence) -> Context:
-        pattern = attention_pattern(*suffix_visibility(self.arch, present), self.arch.backbone, cache.keys.dtype)
-        return Context(cache, pattern)
+        x = self.slots.prior(carried, is_chain_start).to(prefix.hidden.dtype)
+        positions, mask = prior_visibility(arch, prefix.present)
+        attention = attention_inputs(positions, mask, arch.backbone, x.dtype)
+        observed = prefix.cache.select_tokens(observation_slots(arch))
+        by_layer = []
+        for layer, past in zip(self.layers, observed.layers(), strict=True):
+            # `forward` skips the module's hooks. Under FSDP, `observe` has gathered this layer, and
+            # its hooks would free it and reduce its gradients again for every chunk.
+            x, keys_values = layer.forward(x, attention, past)
+            by_layer.append(keys_values)
+        cache = KVCache.concatenate([prefix.cache, KVCache.from_layers(by_layer)], "token")
+        scene = unit_scale(self.norm(x))
+        return scene, self.context(cache, prefix.present)
+
+    def context(self, cache: KVCache, present: Presence) -> Context:
+        """Pairs the VLM's keys and values with the positions and the mask of the expert's tokens."""
+        positions, mask = suffix_visibility(self.arch, present)
+        attention = attention_inputs(positions, mask, self.arch.backbone, cache.keys.dtype)
+        return Context(cache, attention)
 
     def sample(
-        self, context: Context, state: Float[Tensor, "batch state"], noise: Flow, action_mask: Bool[Tensor, " action"]
+        self,
+        context: Context,
+        state: Float[Tensor, "batch state"],
+        noise: Flow,
+        action_mask: Bool[Tensor, " action"],
     ) -> Flow:
+        """Turns noise into clean actions and future scenes, in `euler_steps` passes of the expert."""
         flow = noise
-        for clock in self.expert.euler_clocks():
-            flow = euler_step(
-                flow, self.expert(context, state, flow, clock), noise, action_mask, clock, self.arch.euler_steps
-            )
+        for conditioning in self.expert.euler_schedule():
+            predicted = self.expert(context, state, flow, conditioning)
+            flow = euler_step(flow, predicted, noise, action_mask, conditioning, self.arch.euler_steps)
         return flow
 
     def next_prior(self, scenes: Float[Tensor, "batch key_frame slot width"]) -> Scene:
-        """The scene at the moment when the next chunk starts."""
+        """Picks, from the future scenes, the one at the moment when the next chunk starts."""
         return scenes[:, self.arch.key_frames.index(self.arch.spacing)]

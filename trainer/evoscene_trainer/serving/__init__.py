@@ -1,1 +1,1 @@
-"""From a finished run to a robot: export, load, serve and evaluate."""
+"""Exports a finished run, loads a policy, and serves it to robots."""

@@ -1,20 +1,22 @@
-"""Which of a request's cameras is which of the policy's views.
+"""Decides which of a request's cameras is which of the policy's views.
 
-A view takes the key that `serve --camera` gives it, or else the camera of its name. openpi's four stock keys name only
-a kind of camera, so each of those is the policy's view of that kind, if there is just one.
+A view takes the key that `serve --camera` gives it, or else the camera of its name. openpi's four
+stock keys name only a kind of camera, so each of those is the policy's view of that kind, if there
+is just one.
 """
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.text import listing
 from evoscene_trainer.policy.spec import PolicySpec
 
-LINGBOT_PREFIX, FLAT_PREFIX = "observation.images.", "observation/"
-FILLER = {"image", "images", "cam", "camera", "rgb"}
-ON_ARM = {"wrist", "hand", "gripper"}
-ON_SCENE = {"head", "top", "overhead", "front", "side", "base", "main", "exterior", "agentview"}
+LINGBOT_PREFIX = "observation.images."
+FLAT_PREFIX = "observation/"
+FILLER_WORDS = {"image", "images", "cam", "camera", "rgb"}
+ARM_WORDS = {"wrist", "hand", "gripper"}
+SCENE_WORDS = {"head", "top", "overhead", "front", "side", "base", "main", "exterior", "agentview"}
 # From openpi's LIBERO and DROID clients. DROID's "left" is a stereo camera's lens, and not an arm.
 STOCK_KEYS = {
     "observation/image": "scene",
@@ -22,51 +24,98 @@ STOCK_KEYS = {
     "observation/wrist_image": "arm",
     "observation/wrist_image_left": "arm",
 }
+LONGEST_SHOWN_KEY = 100  # In characters. A client could send a key of any length.
 
 
 def match_cameras(keys: Collection[str], spec: PolicySpec, chosen: Mapping[str, str]) -> dict[str, str]:
-    """The key for each view. Cameras that the policy was not trained on are left out."""
-    found = {view: key for view, name in chosen.items() for key in keys if name in (key, _name(key))}
+    """Returns the request's key for each view. `chosen` holds what `--camera` gave.
+
+    Cameras that the policy was not trained on are left out.
+    """
+    matches = _match_exact_names(keys, spec.views, chosen)
+    unchosen_views = [view for view in spec.views if view not in chosen]
+    _add_similar_names(matches, keys, unchosen_views)
+    _add_stock_keys(matches, keys, unchosen_views)
+
+    unused = [key[:LONGEST_SHOWN_KEY] for key in _unmatched_keys(keys, matches)]
+    remedy = ""
+    if unused:
+        remedy = f"If one of them is among {listing(unused)}, serve with --camera VIEW=KEY."
+    spec.check_views(matches, remedy)
+    return matches
+
+
+def _match_exact_names(keys: Collection[str], views: Sequence[str], chosen: Mapping[str, str]) -> dict[str, str]:
+    by_choice = {}
+    for view, name in chosen.items():
+        for key in keys:
+            if name in (key, _camera_name(key)):
+                by_choice[view] = key
+
     # A view's own name always counts, so that EvoScene's client works beside those that need --camera.
-    own = {_name(key): key for key in keys if key not in found.values() and _name(key) in spec.views}
-    found = own | found
-    open_views = [view for view in spec.views if view not in chosen]
-    for key in [key for key in keys if key not in found.values()]:
-        namesakes = [view for view in open_views if _words(view) and _words(view) == _words(_name(key))]
-        if len(namesakes) == 1:
-            if (view := namesakes[0]) in found:
-                raise EvoSceneError(
-                    f"Two cameras of the request, {found[view]} and {key}, are the view {view}. Send only one, or "
-                    f"serve with --camera {view}=KEY."
-                )
-            found[view] = key
-    stock = [key for key in keys if key in STOCK_KEYS and key not in found.values()]
-    for key in stock:
-        alike = [view for view in open_views if view not in found and _kind(view) == STOCK_KEYS[key]]
-        rivals = [other for other in stock if STOCK_KEYS[other] == STOCK_KEYS[key]]
-        if alike and max(len(alike), len(rivals)) > 1:
+    by_name = {}
+    for key in _unmatched_keys(keys, by_choice):
+        name = _camera_name(key)
+        if name in views:
+            by_name[name] = key
+    return by_name | by_choice
+
+
+def _add_similar_names(matches: dict[str, str], keys: Collection[str], views: Sequence[str]) -> None:
+    """Matches each remaining key whose distinctive words are those of exactly one view."""
+    for key in _unmatched_keys(keys, matches):
+        words = _distinctive_words(_camera_name(key))
+        if not words:
+            continue
+        candidates = [view for view in views if _distinctive_words(view) == words]
+        if len(candidates) != 1:
+            continue
+        view = candidates[0]
+        if view in matches:
             raise EvoSceneError(
-                f"Cannot tell how {' and '.join(rivals)} should fill the views {', '.join(alike)}. Say it, as in "
-                f"`serve --camera {alike[0]}={key}`."
+                f"Two cameras of the request, {matches[view]} and {key}, are the view {view}. "
+                f"Send only one, or serve with --camera {view}=KEY."
             )
-        found |= dict.fromkeys(alike, key)
-    unused = [key[:100] for key in keys if key not in found.values()]
-    remedy = f"If one of them is among {listing(unused)}, serve with --camera VIEW=KEY." if unused else ""
-    spec.check_views(found, remedy)
-    return found
+        matches[view] = key
 
 
-def _name(key: str) -> str:
+def _add_stock_keys(matches: dict[str, str], keys: Collection[str], views: Sequence[str]) -> None:
+    """Matches each remaining stock key of openpi's to the one remaining view of its kind."""
+    stock_keys = [key for key in _unmatched_keys(keys, matches) if key in STOCK_KEYS]
+    for key in stock_keys:
+        kind = STOCK_KEYS[key]
+        candidates = [view for view in views if view not in matches and _kind(view) == kind]
+        if not candidates:
+            continue
+        rivals = [other for other in stock_keys if STOCK_KEYS[other] == kind]
+        if len(candidates) > 1 or len(rivals) > 1:
+            raise EvoSceneError(
+                f"Cannot tell how {' and '.join(rivals)} should fill the views {', '.join(candidates)}. "
+                f"Say it, as in `serve --camera {candidates[0]}={key}`."
+            )
+        matches[candidates[0]] = key
+
+
+def _unmatched_keys(keys: Collection[str], matches: Mapping[str, str]) -> list[str]:
+    return [key for key in keys if key not in matches.values()]
+
+
+def _camera_name(key: str) -> str:
     return key.removeprefix(LINGBOT_PREFIX).removeprefix(FLAT_PREFIX)
 
 
-def _words(name: str) -> set[str]:
-    """What tells a camera from the others: `cam_left_wrist` and `wrist_image_left` are both {left, wrist}."""
-    words = set(re.findall(r"[^\W_]+", name.lower())) - FILLER
-    return {"head"} if words == {"high"} else words
+def _distinctive_words(name: str) -> set[str]:
+    """`cam_left_wrist` and `wrist_image_left` both give {left, wrist}."""
+    words = set(re.findall(r"[^\W_]+", name.lower())) - FILLER_WORDS
+    if words == {"high"}:  # ALOHA's `cam_high`.
+        return {"head"}
+    return words
 
 
 def _kind(view: str) -> str | None:
-    if _words(view) & ON_ARM:
+    words = _distinctive_words(view)
+    if words & ARM_WORDS:
         return "arm"
-    return "scene" if _words(view) & ON_SCENE else None
+    if words & SCENE_WORDS:
+        return "scene"
+    return None

@@ -1,8 +1,11 @@
-"""Opens a policy from an exported folder, the Hub or a run."""
+"""Opens a policy from an exported folder, the Hub or a run.
+
+An export needs none of the training code, so that code is imported only to read a run.
+"""
 
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from safetensors import SafetensorError
@@ -15,52 +18,57 @@ from evoscene_trainer.policy.inference import WITHOUT_COMPILER, Engine, FusedEng
 from evoscene_trainer.policy.network import PolicyNetwork
 from evoscene_trainer.policy.policy import Policy
 from evoscene_trainer.policy.prompt import parse_tokenizer
-from evoscene_trainer.policy.spec import PolicySpec
 from evoscene_trainer.runs.export_format import FILES, TOKENIZER, WEIGHTS, Training, misfit, read_export
 from evoscene_trainer.runs.fetching import fetch
 from evoscene_trainer.runs.history import is_run_or_checkpoint
-from evoscene_trainer.training.model import Trained, load_trained
-from evoscene_trainer.weights.lora import merge_adapters
 
-Where = str | os.PathLike[str]
+if TYPE_CHECKING:
+    from evoscene_trainer.training.model import Trained
+
+Location = str | os.PathLike[str]
 
 
-class Opened(NamedTuple):
+class LoadedPolicy(NamedTuple):
+    """A policy, and what is known of its training."""
+
     policy: Policy
     training: Training
-    run: Trained | None  # With the training-only heads, which an export lacks.
+    run: "Trained | None"  # The whole model, with its training heads. None for an export.
 
 
-def open_policy(where: Where, device: str | None = None, compile: bool = True) -> Policy:
-    """`where` is an exported folder, a run, one of its checkpoints, or OWNER/NAME[@REVISION] on the Hub.
+def open_policy(where: Location, device: str | None = None, compile: bool = True) -> Policy:
+    """Loads a policy that is ready to act.
 
-    It takes the GPU, if there is one. `compile` matters only there.
+    `where` is an exported folder, a run, one of its checkpoints, or OWNER/NAME[@REVISION] on the Hub.
+    By default the policy takes the GPU, if there is one. `compile` matters only there.
     """
-    return open_with_origin(where, device, compile).policy
+    return load_policy(where, device, compile).policy
 
 
-def open_with_origin(where: Where, device: str | None, compile: bool, step: str | None = None) -> Opened:
-    target, folder = choose_device(device), _locate(where)
+def load_policy(where: Location, device: str | None, compile: bool, step: str | None = None) -> LoadedPolicy:
+    """Does what `open_policy` does, and also returns how the policy was trained.
+
+    `step` chooses among the checkpoints of a run.
+    """
+    torch_device = choose_device(device)
+    folder = _locate(where)
     if step and not is_run_or_checkpoint(folder):
         raise EvoSceneError(f"{where} is not a run, so it has no steps to choose from. Leave out --step.")
-    if compile and target.type == "cuda":
-        check_compiler(target, WITHOUT_COMPILER)
+    if compile and torch_device.type == "cuda":
+        check_compiler(torch_device, WITHOUT_COMPILER)
     try:
         if is_run_or_checkpoint(folder):
-            run = _read_run_onto(folder, step, target)
-            network, spec, tokenizer = run.model.policy, run.record.policy, run.tokenizer
-            training = Training.of(run.record)
-        else:
-            run, (network, spec, training) = None, _read_export(folder, target)
-            tokenizer = parse_tokenizer((folder / TOKENIZER).read_text(encoding="utf-8"))
-        engine = prepare_engine(network, _runs_in_half(training, target), compile)
+            return _load_from_run(folder, step, torch_device, compile)
+        return _load_from_export(folder, torch_device, compile)
     except torch.OutOfMemoryError:
-        raise out_of_memory(target) from None
-    return Opened(Policy(engine, spec, tokenizer), training, run)
+        raise out_of_memory(torch_device) from None
 
 
 def prepare_engine(network: PolicyNetwork, half_precision: bool, compile: bool) -> Engine:
-    """For a network without adapters. After this, it serves only for inference."""
+    """Makes the fastest engine for the network's device.
+
+    The network must have no adapters, and can afterwards serve only for inference.
+    """
     if half_precision:
         cast_to_bf16(network)
     if network.norm.weight.is_cuda:
@@ -68,50 +76,73 @@ def prepare_engine(network: PolicyNetwork, half_precision: bool, compile: bool) 
     return FusedEngine(network, half_precision)
 
 
-def read_run(path: Path, step: str | None = None) -> Trained:
-    """On the CPU, with LoRA's adapters merged."""
+def read_run(path: Path, step: str | None = None) -> "Trained":
+    """Loads a run's checkpoint onto the CPU, and merges LoRA's adapters into the policy."""
+    from evoscene_trainer.training.model import load_trained
+    from evoscene_trainer.weights.lora import merge_adapters
+
     run = load_trained(path, step)
     merge_adapters(run.model.policy)
     return run
 
 
-def _read_run_onto(path: Path, step: str | None, device: torch.device) -> Trained:
-    run = read_run(path, step)
-    if _runs_in_half(Training.of(run.record), device):
-        cast_to_bf16(run.model.policy)  # First, since the fp32 weights would take twice the GPU's memory.
-    run.model.to(device)
-    return run
-
-
-def _runs_in_half(training: Training, device: torch.device) -> bool:
-    return training.precision == "bf16" and has_bf16(device)
-
-
 def cast_to_bf16(network: PolicyNetwork) -> None:
-    """Casts once the weights that autocast would cast at every call. Norms and `PreciseLinear` stay in fp32."""
+    """Casts, once, the weights that autocast would cast at every call.
+
+    Norms and `PreciseLinear` layers stay in fp32.
+    """
     for layer in network.modules():
         if type(layer) is nn.Linear:
             layer.bfloat16()
 
 
-def _read_export(folder: Path, device: torch.device) -> tuple[PolicyNetwork, PolicySpec, Training]:
+def _load_from_run(folder: Path, step: str | None, device: torch.device, compile: bool) -> LoadedPolicy:
+    run = read_run(folder, step)
+    training = Training.of(run.record)
+    half_precision = _uses_half_precision(training, device)
+    if half_precision:
+        # Cast before moving, since the fp32 weights would take twice the GPU's memory.
+        cast_to_bf16(run.model.policy)
+    run.model.to(device)
+    engine = prepare_engine(run.model.policy, half_precision, compile)
+    return LoadedPolicy(Policy(engine, run.record.policy, run.tokenizer), training, run)
+
+
+def _load_from_export(folder: Path, device: torch.device, compile: bool) -> LoadedPolicy:
     exported, spec = read_export(folder)
+    half_precision = _uses_half_precision(exported.training, device)
     try:
         with torch.device("meta"):
             network = PolicyNetwork(spec.architecture)
-        if _runs_in_half(exported.training, device):
+        if half_precision:
             cast_to_bf16(network)
-        dtypes = {name: weight.dtype for name, weight in network.named_parameters()}
-        # Copies, since a mapped file that is replaced under a running server would change the policy.
-        weights = {k: v.to(device, dtypes.get(k), copy=True) for k, v in load_file(folder / WEIGHTS).items()}
-        network.load_state_dict(weights, assign=True)
-    except torch.OutOfMemoryError:  # A RuntimeError too, and no fault of the files.
+        _load_weights(network, folder / WEIGHTS, device)
+    except torch.OutOfMemoryError:  # It is a RuntimeError too, and no fault of the files.
         raise
     except (ValueError, RuntimeError, SafetensorError) as error:
         raise misfit(folder, error) from None
-    return network.requires_grad_(False).to(device), spec, exported.training
+    network.requires_grad_(False).to(device)
+    tokenizer = parse_tokenizer((folder / TOKENIZER).read_text(encoding="utf-8"))
+    engine = prepare_engine(network, half_precision, compile)
+    return LoadedPolicy(Policy(engine, spec, tokenizer), exported.training, run=None)
 
 
-def _locate(where: Where) -> Path:
-    text = where if isinstance(where, str) else str(Path(where).expanduser().absolute())  # A Path is never a Hub id.
-    return fetch(text, FILES, "Give the OUT of `evoscene-policy export`, or OWNER/NAME on the Hub")
+def _load_weights(network: PolicyNetwork, path: Path, device: torch.device) -> None:
+    """Gives a network on the meta device its weights, in the dtypes that it has."""
+    dtypes = {name: weight.dtype for name, weight in network.named_parameters()}
+    weights = {}
+    for name, stored in load_file(path).items():
+        # A copy, since a mapped file that is replaced under a running server would change the policy.
+        weights[name] = stored.to(device, dtypes.get(name), copy=True)
+    network.load_state_dict(weights, assign=True)
+
+
+def _uses_half_precision(training: Training, device: torch.device) -> bool:
+    return training.precision == "bf16" and has_bf16(device)
+
+
+def _locate(where: Location) -> Path:
+    """Returns the policy's folder, which for a Hub id is downloaded first."""
+    if not isinstance(where, str):
+        where = str(Path(where).expanduser().absolute())  # A Path is never a Hub id.
+    return fetch(where, FILES, "Give the OUT of `evoscene-policy export`, or OWNER/NAME on the Hub")

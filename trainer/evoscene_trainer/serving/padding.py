@@ -1,43 +1,72 @@
-"""Undoes the `resize_with_pad` of openpi's clients, where the policy's training frames had no such bars."""
+"""Undoes the `resize_with_pad` of openpi's clients, where the training frames had no such bars."""
 
 from typing import Any
 
 import numpy as np
 from jaxtyping import Int, UInt8
 
+from evoscene_trainer.policy.bars import dark_ends
 from evoscene_trainer.policy.spec import PolicySpec
 
 BLUR = 2  # In pixels of the store's frames. Resizing and a video codec each light the edge of a bar.
 
+Margins = Int[np.ndarray, "axis end"]  # [[top, bottom], [left, right]], in pixels.
+
 
 class Padding:
-    """One connection's. A client pads every frame alike, so its padding is what has been pure black in all of them."""
+    """Learns how one connection's images are padded, and crops that padding off.
+
+    A client pads every frame alike, so its padding is what has been pure black in all of them.
+    """
 
     def __init__(self, spec: PolicySpec) -> None:
         self._spec = spec
-        self._margins: dict[tuple[str, int], Int[np.ndarray, "axis end"]] = {}  # By view and the frame's side.
+        self._margins: dict[tuple[str, int], Margins] = {}  # By view and the image's side.
 
     def remove(self, view: str, image: Any) -> Any:
-        """Only a square can be padded. What is no image at all is left for the policy to refuse."""
-        is_square = isinstance(image, np.ndarray) and image.ndim == 3 and image.shape[0] == image.shape[1]
-        if self._spec.resize == "pad" or not is_square or image.dtype != np.uint8 or not image.any():
+        """Returns the image without its padding.
+
+        A value that is no image at all comes back as it is, for the policy to refuse.
+        """
+        if self._spec.resize == "pad" or not _may_be_padded(image):
             return image
-        side, found = len(image), _black_margins(image)
-        margins = self._margins[view, side] = np.minimum(self._margins.get((view, side), found), found)
-        kept = []
-        for axis, (before, after) in enumerate(margins.tolist()):
-            # The picture is centred, with an odd line going after it. Any more black is the scene's.
-            width = min(before, after)
-            is_foreign = width > self._trained(view, axis) * side
-            kept.append(slice(width, side - min(after, width + 1)) if is_foreign else slice(None))
-        return image[*kept]
+        side = len(image)
+        margins = _black_margins(image)
+        if (view, side) in self._margins:
+            margins = np.minimum(self._margins[view, side], margins)
+        self._margins[view, side] = margins
 
-    def _trained(self, view: str, axis: int) -> float:
-        """The widest bar that the policy knows, as a share of the side."""
+        (top, bottom), (left, right) = margins.tolist()
+        rows = _picture_span(side, top, bottom, self._widest_trained_bar(view, axis=0))
+        columns = _picture_span(side, left, right, self._widest_trained_bar(view, axis=1))
+        return image[rows, columns]
+
+    def _widest_trained_bar(self, view: str, axis: int) -> float:
+        """Returns the widest bar that the policy knows, as a share of the side."""
         bars = self._spec.bars.get(view)
-        return (bars.widest[axis] + BLUR) / self._spec.image_size if bars and bars.widest[axis] else 0
+        if bars is None or bars.widest[axis] == 0:
+            return 0
+        return (bars.widest[axis] + BLUR) / self._spec.image_size
 
 
-def _black_margins(image: UInt8[np.ndarray, "side side 3"]) -> Int[np.ndarray, "axis end"]:
-    lit = (image.any(axis=others) for others in ((1, 2), (0, 2)))
-    return np.array([[lines.argmax(), lines[::-1].argmax()] for lines in lit])
+def _may_be_padded(image: Any) -> bool:
+    """Only a square can be padded, and an all-black one shows nothing of its padding."""
+    if not isinstance(image, np.ndarray) or image.ndim != 3 or image.dtype != np.uint8:
+        return False
+    return image.shape[0] == image.shape[1] and bool(image.any())
+
+
+def _black_margins(image: UInt8[np.ndarray, "side side 3"]) -> Margins:
+    lit_rows = np.asarray(image.any(axis=(1, 2)))
+    lit_columns = np.asarray(image.any(axis=(0, 2)))
+    return np.array([dark_ends(lit_rows), dark_ends(lit_columns)])
+
+
+def _picture_span(side: int, black_before: int, black_after: int, trained_share: float) -> slice:
+    """Returns the lines to keep along one axis: all of them, if training had bars as wide."""
+    # The picture is centred, with an odd line going after it. Any more black belongs to the scene.
+    before = min(black_before, black_after)
+    after = min(black_after, before + 1)
+    if before > trained_share * side:
+        return slice(before, side - after)
+    return slice(None)

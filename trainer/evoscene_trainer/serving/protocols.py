@@ -1,8 +1,10 @@
-"""Reads an observation in any of three forms. Whatever a client sent is checked here or by the policy.
+"""Reads an observation from a request, which may have any of three forms.
 
 LingBot-VLA's     observation.images.NAME    observation.state    task
 openpi's nested   images: {NAME: ...}        state                prompt
 openpi's flat     observation/NAME           observation/state    prompt
+
+Whatever a client sent is checked here or by the policy.
 """
 
 import re
@@ -15,57 +17,91 @@ from evoscene_schemas.errors import EvoSceneError
 from evoscene_trainer.policy.normalisation import Vector
 from evoscene_trainer.policy.spec import PolicySpec
 from evoscene_trainer.serving.cameras import FLAT_PREFIX, LINGBOT_PREFIX, match_cameras
-from evoscene_trainer.serving.options import Options
+from evoscene_trainer.serving.options import ServerOptions
 
 FLAT_STATE = "observation/state"
-DROID_STATE = ("observation/joint_position", "observation/gripper_position")  # In the order that openpi joins them.
-LONGEST_INSTRUCTION = 4096  # In bytes. Attention is quadratic, so one long text could stall every client.
+# In the order that openpi joins them.
+DROID_STATE = ("observation/joint_position", "observation/gripper_position")
+# In bytes. Attention is quadratic, so one long text could stall every client.
+LONGEST_INSTRUCTION = 4096
+
+Request = Mapping[Any, Any]  # As the client sent it, so even a key may be of any type.
 
 
 class Observation(NamedTuple):
+    """What a request says, in one form for all clients. The policy checks the images and the state."""
+
     images: dict[str, Any]  # By view.
     state: Any
     instruction: str
-    step: int | None  # The actions that the robot has executed in this episode, if the client tells.
+    step: int | None  # How many actions the robot has executed in this episode, if the client tells.
     from_openpi: bool
 
 
-def read_observation(request: Mapping[Any, Any], spec: PolicySpec, options: Options) -> Observation:
-    flat = _under(FLAT_PREFIX, request)
-    from_openpi = "images" in request or bool(flat)
+def read_observation(request: Request, spec: PolicySpec, options: ServerOptions) -> Observation:
+    """Recognises the request's form, and takes the images, the state and the instruction from it."""
+    flat_fields = _fields_with_prefix(request, FLAT_PREFIX)
     if "images" in request:
-        if not isinstance(request["images"], dict):
-            raise EvoSceneError("`images` is not a map. Send each camera's image under its name.")
-        cameras, state = _under("", request["images"]), _state(request, "state", spec)
-    elif flat:
-        cameras = {key: value for key, value in flat.items() if _may_be_camera(key, value)}
-        state = _joined(flat, _flat_state_keys(flat, spec.state))
+        cameras, state = _read_nested(request, spec)
+    elif flat_fields:
+        cameras, state = _read_flat(flat_fields, spec)
     else:
-        cameras, state = _under(LINGBOT_PREFIX, request), _state(request, "observation.state", spec)
-    images = {view: cameras[key] for view, key in match_cameras(cameras, spec, options.cameras).items()}
-    if from_openpi:
-        images = {view: _channels_last(image) for view, image in images.items()}
+        cameras, state = _read_lingbot(request, spec)
+    from_openpi = "images" in request or bool(flat_fields)
+
+    images = {}
+    for view, key in match_cameras(cameras, spec, options.cameras).items():
+        images[view] = _channels_last(cameras[key]) if from_openpi else cameras[key]
+
     text_key = "prompt" if from_openpi else "task"
-    instruction = _instruction(request.get(text_key, options.instruction), text_key)
-    return Observation(images, state, instruction, whole_number(request, "episode_step"), from_openpi)
+    instruction = _read_instruction(request, text_key, default=options.instruction)
+    step = read_count(request, "episode_step")
+    return Observation(images, state, instruction, step, from_openpi)
 
 
-def whole_number(request: Mapping[Any, Any], key: str) -> int | None:
+def read_count(request: Request, key: str) -> int | None:
+    """Returns a field that must be a whole number from 0, or None if the request has no such field."""
     value = request.get(key)
-    if value is not None and (type(value) is not int or value < 0):
+    if value is None:
+        return None
+    if type(value) is not int or value < 0:  # `isinstance` would let a boolean pass.
         raise EvoSceneError(f"`{key}` is not a count. Send a whole number from 0, or leave it out.")
     return value
 
 
-def flag(request: Mapping[Any, Any], key: str) -> bool:
+def read_flag(request: Request, key: str) -> bool:
+    """Returns a field that must be true or false. One that is absent is false."""
     value = request.get(key)
     if not isinstance(value, int | None):
         raise EvoSceneError(f"`{key}` is neither true nor false. Send a boolean.")
     return bool(value)
 
 
-def _under(prefix: str, fields: Mapping[Any, Any]) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if isinstance(key, str) and key.startswith(prefix)}
+def _read_nested(request: Request, spec: PolicySpec) -> tuple[dict[str, Any], Any]:
+    if not isinstance(request["images"], dict):
+        raise EvoSceneError("`images` is not a map. Send each camera's image under its name.")
+    cameras = _fields_with_prefix(request["images"], "")
+    return cameras, _read_state(request, "state", spec)
+
+
+def _read_flat(fields: Mapping[str, Any], spec: PolicySpec) -> tuple[dict[str, Any], Any]:
+    cameras = {key: value for key, value in fields.items() if _may_be_camera(key, value)}
+    state_keys = _flat_state_keys(fields, spec.state)
+    return cameras, _concatenate_state(fields, state_keys)
+
+
+def _read_lingbot(request: Request, spec: PolicySpec) -> tuple[dict[str, Any], Any]:
+    cameras = _fields_with_prefix(request, LINGBOT_PREFIX)
+    return cameras, _read_state(request, "observation.state", spec)
+
+
+def _fields_with_prefix(fields: Request, prefix: str) -> dict[str, Any]:
+    """Leaves out the keys that are not text."""
+    selected = {}
+    for key, value in fields.items():
+        if isinstance(key, str) and key.startswith(prefix):
+            selected[key] = value
+    return selected
 
 
 def _may_be_camera(key: str, value: Any) -> bool:
@@ -73,45 +109,59 @@ def _may_be_camera(key: str, value: Any) -> bool:
     return "image" in key or (isinstance(value, np.ndarray) and value.ndim > 1)
 
 
-def _state(request: Mapping[Any, Any], key: str, spec: PolicySpec) -> Any:
+def _read_state(request: Request, key: str, spec: PolicySpec) -> Any:
     if key not in request:
         raise EvoSceneError(
-            f"The request has no `{key}`. Send `{LINGBOT_PREFIX}VIEW`, `observation.state` and `task` as LingBot-VLA "
-            f"does, or `{FLAT_PREFIX}VIEW`, `{FLAT_STATE}` and `prompt`, or `images`, `state` and `prompt`, as openpi "
-            f"does. Views: {', '.join(spec.views)}."
+            f"The request has no `{key}`. "
+            f"Send `{LINGBOT_PREFIX}VIEW`, `observation.state` and `task` as LingBot-VLA does, "
+            f"or `{FLAT_PREFIX}VIEW`, `{FLAT_STATE}` and `prompt`, "
+            "or `images`, `state` and `prompt`, as openpi does. "
+            f"Views: {', '.join(spec.views)}."
         )
     return request[key]
 
 
-def _flat_state_keys(flat: Mapping[str, Any], state: Vector) -> list[str]:
-    """The keys that make up the state, in the order of training."""
-    namesakes = [FLAT_PREFIX + re.split(r"[./]", signal)[-1] for signal in state.signals]
-    if len(set(namesakes)) == len(namesakes) and all(key in flat for key in namesakes):
-        return namesakes
-    if FLAT_STATE in flat:
+def _flat_state_keys(fields: Mapping[str, Any], state: Vector) -> list[str]:
+    """Returns the keys that make up the state, in the order of training."""
+    signal_keys = []
+    for signal in state.signals:
+        last_part = re.split(r"[./]", signal)[-1]
+        signal_keys.append(FLAT_PREFIX + last_part)
+    are_distinct = len(set(signal_keys)) == len(signal_keys)
+    if are_distinct and all(key in fields for key in signal_keys):
+        return signal_keys
+
+    if FLAT_STATE in fields:
         return [FLAT_STATE]
-    # One column says nothing of its parts, but a gripper before its end shows that the order is not DROID's.
-    in_droids_order = len(state.signals) == 1 and all(d.kind != "gripper" for d in state.dimensions[:-1])
-    if in_droids_order and all(key in flat for key in DROID_STATE):
+    if _may_be_in_droid_order(state) and all(key in fields for key in DROID_STATE):
         return list(DROID_STATE)
     names = ", ".join(dimension.name for dimension in state.dimensions)
     raise EvoSceneError(f"Cannot tell which keys of the request are the state. Send `{FLAT_STATE}` with: {names}.")
 
 
-def _joined(flat: Mapping[str, Any], keys: list[str]) -> Any:
+def _may_be_in_droid_order(state: Vector) -> bool:
+    """One column says nothing of its parts, but a gripper before its end rules out DROID's order."""
+    has_early_gripper = any(dimension.kind == "gripper" for dimension in state.dimensions[:-1])
+    return len(state.signals) == 1 and not has_early_gripper
+
+
+def _concatenate_state(fields: Mapping[str, Any], keys: list[str]) -> Any:
     try:
-        return np.concatenate([np.atleast_1d(flat[key]) for key in keys])  # A gripper may come as one bare number.
+        # A gripper may come as one bare number.
+        return np.concatenate([np.atleast_1d(fields[key]) for key in keys])
     except (TypeError, ValueError):
         raise EvoSceneError(f"The state cannot be read from {', '.join(keys)}. Send a flat array in each.") from None
 
 
 def _channels_last(image: Any) -> Any:
     """openpi's ALOHA clients put the channels first."""
-    is_first = isinstance(image, np.ndarray) and image.ndim == 3 and image.shape[0] == 3
-    return np.moveaxis(image, 0, -1) if is_first else image
+    if isinstance(image, np.ndarray) and image.ndim == 3 and image.shape[0] == 3:
+        return np.moveaxis(image, 0, -1)
+    return image
 
 
-def _instruction(text: Any, key: str) -> str:
+def _read_instruction(request: Request, key: str, default: str | None) -> str:
+    text = request.get(key, default)
     if isinstance(text, np.ndarray) and text.shape == ():
         text = text.item()
     if not isinstance(text, str):
