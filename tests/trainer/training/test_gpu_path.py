@@ -112,7 +112,7 @@ def test_the_compiled_loss_makes_no_float32_copy_of_its_targets():
 
     def forward_and_backward():
         with torch.autocast("cpu", torch.bfloat16):
-            errors = model.scene_errors(torch.randn(2, 4, 16, 64, requires_grad=True), targets)
+            errors = model.scene_losses(torch.randn(2, 4, 16, 64, requires_grad=True), targets)
         errors.sum().backward()
 
     code = "".join(run_and_get_code(forward_and_backward)[1])

@@ -117,7 +117,7 @@ class Objective(nn.Module):
         predicted = self.decoder(scenes[chunk, : len(true)], targets.views)
         return FeaturePreview(predicted, true, batch.images[chunk, targets.views])
 
-    def scene_errors(
+    def scene_losses(
         self, scenes: Float[Tensor, "member frame slot width"], targets: Targets
     ) -> Float[Tensor, "member frame"]:
         """Compares decoded scenes with the 3D teacher's features.
@@ -129,7 +129,7 @@ class Objective(nn.Module):
         distance = (predicted - decode(targets.packed["3d"], targets.packings["3d"])).abs()
         return distance.mean(dim=(3, 4)).sum(dim=2)
 
-    def depth_errors(
+    def depth_losses(
         self,
         images: Float[Tensor, "member view token width"],
         has_view: Bool[Tensor, "member view"],
@@ -240,13 +240,13 @@ class Objective(nn.Module):
         group_scenes = scenes.index_select(0, targets.chunks)
         if "3d" in self.roles:
             frames = targets.packed["3d"].shape[1]
-            by_frame = run(self.scene_errors, group_scenes[:, :frames], targets)
+            by_frame = run(self.scene_losses, group_scenes[:, :frames], targets)
             losses["rep"] = by_frame[:, 0]
             losses["pred"] = by_frame[:, 1:].sum(dim=1)
         if "depth" in self.roles:
             group_images = images.index_select(0, targets.chunks)
             has_view = batch.present.views.index_select(0, targets.chunks)
-            losses["geo"] = run(self.depth_errors, group_images, has_view, group_scenes[:, 0], targets)
+            losses["geo"] = run(self.depth_losses, group_images, has_view, group_scenes[:, 0], targets)
         return losses
 
 

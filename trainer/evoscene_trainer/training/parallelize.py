@@ -80,8 +80,8 @@ def speed_up(model: Objective, recompute: Recompute, compile: bool) -> None:
     speed_up_adapters(model)
     if compile:
         wrap_blocks(model, compiled)
-        model.scene_errors = compiled(model.scene_errors)  # type: ignore[method-assign]
-        model.depth_errors = compiled(model.depth_errors)  # type: ignore[method-assign]
+        model.scene_losses = compiled(model.scene_losses)  # type: ignore[method-assign]
+        model.depth_losses = compiled(model.depth_losses)  # type: ignore[method-assign]
     policy = model.policy
     if recompute is True:
         wrap_blocks(model, _always_recomputed)
