@@ -1,4 +1,7 @@
-"""`evoscene-pipeline`. Each command imports what it needs when it runs, which keeps `--help` quick."""
+"""The `evoscene-pipeline` command line: it reads the flags, and hands them to the code that does the work.
+
+Each command imports what it needs when it runs, which keeps `--help` quick. A command's docstring is its help text.
+"""
 
 import json
 import os
@@ -11,6 +14,10 @@ import typer
 
 from evoscene_schemas.commands import StrictCommand
 from evoscene_schemas.errors import EvoSceneError, plain_errors
+from evoscene_schemas.format.packing import Codec
+
+MAX_SHARD_MEGABYTES = 4000
+MAX_NAME_BYTES = 64
 
 app = typer.Typer(
     help="Runs frozen teachers over robot episodes once, and keeps their features in a store.",
@@ -31,11 +38,10 @@ def _flag(name: str, text: str) -> typer.models.OptionInfo:
     return typer.Option(name, help=text)
 
 
+_BUILT_IN_TEACHERS = "A built-in teacher (see docs/teachers.md)"
 TeachersOption = Annotated[
     list[str] | None,
-    _option(
-        "NAME", "pi3, pi3x, lingbot-depth, dinov2 or module:Class. Default: the store's, or pi3 and lingbot-depth."
-    ),
+    _option("NAME", f"{_BUILT_IN_TEACHERS} or module:Class. Default: the store's, or pi3 and lingbot-depth."),
 ]
 WeightsOption = Annotated[
     list[str] | None, _option("NETWORK=WHERE", "A Hub id or a path, for a teacher or moge. Default: the official.")
@@ -55,9 +61,7 @@ def build_teachers(
     key_frames: Annotated[
         str | None, _option("15,35,50", "Offsets of the future targets. The last is the horizon.")
     ] = None,
-    codec: Annotated[
-        Literal["int8", "int4", "bf16", "fp32"] | None, typer.Option(help="For the features. Default: int8.")
-    ] = None,
+    codec: Annotated[Codec | None, typer.Option(help="For the features. Default: int8.")] = None,
     episodes: Annotated[str | None, _option("0-9,12", "Only these episode numbers, of each source.")] = None,
     image_size: Annotated[int | None, _option("N", "The side of the stored images. Default: 224.")] = None,
     resize: Annotated[Literal["stretch", "pad"] | None, typer.Option(help="Default: stretch.")] = None,
@@ -112,28 +116,23 @@ def build_teachers(
         from evoscene_pipeline.config.reading import ReadOptions
         from evoscene_pipeline.utils.selection import Selection
 
-        if not 0 < shard_size <= 4000:
-            raise EvoSceneError("--shard-size must be above 0 and at most 4000 MB.")
-        if gpus is not None and gpus < 0:
-            raise EvoSceneError("--gpus must be 0 or more.")
-        if gpus is not None and no_ray:
-            raise EvoSceneError("--gpus needs Ray. Leave out --no-ray, or choose its device with CUDA_VISIBLE_DEVICES.")
-        request = BuildConfig(
+        _check_resource_flags(shard_size, gpus, no_ray)
+        config = BuildConfig(
             sources=tuple(sources),
             out=out,
             teachers=tuple(teacher or ()),
-            weights=_weights(weights),
+            weights=_parse_weights(weights),
             codec=codec,
             stride=stride,
-            key_frames=None if key_frames is None else _numbers(key_frames),
+            key_frames=_parse_key_frames(key_frames),
             image_size=image_size,
             resize=resize,
-            sensor_depth=sensor_depth or None,
+            sensor_depth=True if sensor_depth else None,  # None keeps the store's setting.
             selection=Selection.parse(episodes),
             choices=ReadOptions(
-                cameras=tuple(_pairs("--camera VIEW=KEY", camera)),
-                state=_keys(state),
-                action=_keys(action),
+                cameras=tuple(_parse_pairs("--camera VIEW=KEY", camera)),
+                state=_parse_keys(state),
+                action=_parse_keys(action),
                 instruction=instruction,
                 arms_only=arms_only,
                 keep_unqualified=keep_unqualified,
@@ -149,13 +148,13 @@ def build_teachers(
             gpus=gpus,
         )
         if dry_run:
-            from evoscene_pipeline.dry_run import dry_run as preview
+            from evoscene_pipeline.dry_run import dry_run as describe_build
 
-            print(preview(request))
+            print(describe_build(config))
         else:
             from evoscene_pipeline.build import build
 
-            build(request)
+            build(config)
             inspect(out)
 
 
@@ -172,17 +171,17 @@ def doctor(
     """Checks this machine for building and training, and says what to mend."""
     with plain_errors():
         from evoscene_pipeline.config.build import BuildConfig
-        from evoscene_pipeline.doctor import examine_machine
+        from evoscene_pipeline.doctor.report import examine_machine
         from evoscene_pipeline.plan.teachers import DEFAULT_TEACHERS
 
-        request = BuildConfig(
+        config = BuildConfig(
             sources=(),
             out="",
             teachers=tuple(teacher or DEFAULT_TEACHERS),
-            weights=_weights(weights),
+            weights=_parse_weights(weights),
             compile=not no_compile,
         )
-        if not examine_machine(request, stride, frames_from):
+        if not examine_machine(config, stride, frames_from):
             raise typer.Exit(1)
 
 
@@ -200,13 +199,17 @@ def inspect(
 
         folder = open_folder(store)
         manifest = read_manifest(folder)
-        print(json.dumps(summary.as_json(folder, manifest), indent=2) if as_json else summary.as_text(folder, manifest))
+        if as_json:
+            print(json.dumps(summary.as_json(folder, manifest), indent=2))
+        else:
+            print(summary.as_text(folder, manifest))
         if html:
-            from evoscene_pipeline.output.copy_store import available
+            from evoscene_pipeline.output.copy_store import read_available_manifest
             from evoscene_pipeline.tools.html_report import write_page
             from evoscene_schemas.reader.store import open_store
 
-            write_page(open_store(folder.address, list(available(folder).columns)), html)
+            columns = list(read_available_manifest(folder).columns)
+            write_page(open_store(folder.address, columns), html)
             print(f"Wrote {html}", file=sys.stderr)
 
 
@@ -220,7 +223,10 @@ def verify(
     with plain_errors():
         from evoscene_pipeline.tools import verify as checks
 
-        print((checks.repair if repair else checks.verify)(store, column or ()))
+        if repair:
+            print(checks.repair(store, column or ()))
+        else:
+            print(checks.verify(store, column or ()))
 
 
 @app.command(cls=StrictCommand)
@@ -253,25 +259,43 @@ def publish(
         print(upload(store, repo, public, column or (), source_licence))
 
 
-def _pairs(form: str, texts: list[str] | None) -> list[tuple[str, str]]:
-    matches = {text: re.fullmatch(r"(\w[\w-]*)=(.+)", text) for text in texts or ()}
-    if wrong := [text for text, match in matches.items() if not match or len(match[1].encode()) > 64]:
-        raise EvoSceneError(f"Cannot read {wrong[0]!r}. Write {form}, with a short name of letters, digits, _ and -.")
-    return [(match[1], match[2]) for match in matches.values() if match]
+def _check_resource_flags(shard_size: float, gpus: int | None, no_ray: bool) -> None:
+    if not 0 < shard_size <= MAX_SHARD_MEGABYTES:
+        raise EvoSceneError(f"--shard-size must be above 0 and at most {MAX_SHARD_MEGABYTES} MB.")
+    if gpus is not None and gpus < 0:
+        raise EvoSceneError("--gpus must be 0 or more.")
+    if gpus is not None and no_ray:
+        raise EvoSceneError("--gpus needs Ray. Leave out --no-ray, or choose its device with CUDA_VISIBLE_DEVICES.")
 
 
-def _weights(texts: list[str] | None) -> dict[str, str]:
-    pairs = _pairs("--weights NETWORK=WHERE", texts)
-    if len(dict(pairs)) < len(pairs):
+def _parse_pairs(usage: str, texts: list[str] | None) -> list[tuple[str, str]]:
+    """Reads texts of the form NAME=VALUE. A text that is given twice counts once."""
+    pairs = []
+    for text in dict.fromkeys(texts or ()):
+        match = re.fullmatch(r"(\w[\w-]*)=(.+)", text)
+        if not match or len(match[1].encode()) > MAX_NAME_BYTES:
+            raise EvoSceneError(f"Cannot read {text!r}. Write {usage}, with a short name of letters, digits, _ and -.")
+        pairs.append((match[1], match[2]))
+    return pairs
+
+
+def _parse_weights(texts: list[str] | None) -> dict[str, str]:
+    pairs = _parse_pairs("--weights NETWORK=WHERE", texts)
+    weights = dict(pairs)
+    if len(weights) < len(pairs):
         raise EvoSceneError("--weights names one network twice. Give each only once.")
-    return dict(pairs)
+    return weights
 
 
-def _keys(text: str | None) -> tuple[str, ...]:
-    return tuple(key.strip() for key in text.split(",")) if text else ()
+def _parse_keys(text: str | None) -> tuple[str, ...]:
+    if not text:
+        return ()
+    return tuple(key.strip() for key in text.split(","))
 
 
-def _numbers(text: str) -> tuple[int, ...]:
+def _parse_key_frames(text: str | None) -> tuple[int, ...] | None:
+    if text is None:
+        return None
     if not re.fullmatch(r"\s*\d+\s*(,\s*\d+\s*)*", text):
         raise EvoSceneError(f"--key-frames cannot read {text!r}. Give whole numbers, as in 15,35,50.")
-    return tuple(map(int, text.split(",")))
+    return tuple(int(number) for number in text.split(","))

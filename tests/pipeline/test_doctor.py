@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from evoscene_pipeline.doctor import machine, numerics
-from evoscene_pipeline.stages import features
+from evoscene_pipeline.stages import gpu_timer
 from evoscene_teachers import Speed
 from evoscene_teachers.built_in import Pi3Teacher
 from testkit.commands import pipeline, weight_flags
@@ -80,9 +80,9 @@ def test_a_containers_limits_count_and_not_the_hosts(tmp_path, monkeypatch):
 
 
 def test_the_share_of_waiting_leaves_out_the_start(monkeypatch):
-    clock = features._GpuClock()
+    timer = gpu_timer.GpuTimer()
     for now, busy in [(100, 90), (104, 1), (108, 3)]:
-        monkeypatch.setattr(features.time, "monotonic", lambda now=now: now)
-        clock.add(busy)
-    assert clock.take().waiting_share == 0.5
-    assert clock.take().total == 0
+        monkeypatch.setattr(gpu_timer.time, "monotonic", lambda now=now: now)
+        timer.add_batch(busy)
+    assert timer.take().waiting_share == 0.5
+    assert timer.take().total == 0

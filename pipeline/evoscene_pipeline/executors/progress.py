@@ -10,70 +10,89 @@ from tqdm import tqdm
 from evoscene_pipeline.stages.job import BuildJob, GpuTime
 from evoscene_schemas.format.manifest import FRAMES
 
-LOG_FILE_SECONDS = 30
-PATIENCE_SECONDS = 60
-NOTABLE_WAITING = 0.2
+TERMINAL_REFRESH_SECONDS = 0.5
+LOG_FILE_REFRESH_SECONDS = 30
+PATIENCE_SECONDS = 60  # After this long without progress, the build says that it is still waiting.
+NOTABLE_WAITING_SHARE = 0.2
 
 
 class Progress:
-    """Counts the frames that all teachers are through with, since they set the pace."""
+    """Shows how far a job has come. The bar counts the teachers' frames, because the teachers set the pace."""
 
     def __init__(self, job: BuildJob) -> None:
-        self.total: Counter[str] = Counter()
-        self.done: Counter[str] = Counter()
-        for shard in job.plan.shards:
-            self.total.update(dict.fromkeys(job.missing(shard), job.records(shard)))
         self.gpu_time = GpuTime()
-        self.columns = [column for column in self.total if column != FRAMES]
-        self.moved_at, self.patience = time.monotonic(), PATIENCE_SECONDS
-        self.bar = tqdm(
+        self._total: Counter[str] = Counter()  # Frames, by column.
+        self._done: Counter[str] = Counter()
+        for shard in job.plan.shards:
+            records = job.record_count(shard)
+            for column in job.missing_columns(shard):
+                self._total[column] += records
+        self._bar_columns = [column for column in self._total if column != FRAMES]
+        self._restart_stall_timer()
+        self._bar = tqdm(
             desc="building",
-            total=self._frames(self.total),
+            total=self._bar_frames(self._total),
             unit=" frames",
             bar_format="{l_bar}{bar}| {n}/{total} frames, {rate_noinv_fmt}, {remaining} left{postfix}",
-            mininterval=0.5 if sys.stderr.isatty() else LOG_FILE_SECONDS,
+            mininterval=TERMINAL_REFRESH_SECONDS if sys.stderr.isatty() else LOG_FILE_REFRESH_SECONDS,
             miniters=0,
             smoothing=0.05,
             dynamic_ncols=True,
         )
 
     def advance(self, column: str, frames: int) -> None:
-        self.show(self.done + Counter({column: frames}))
+        """Counts some more finished frames for one column."""
+        self.show(self._done + Counter({column: frames}))
 
-    def show(self, done: Mapping[str, int]) -> None:
-        # A shard that is tried again is counted twice.
-        done = Counter({column: min(count, self.total[column]) for column, count in done.items()})
-        if done != self.done:
-            self.done, self.moved_at, self.patience = done, time.monotonic(), PATIENCE_SECONDS
-        notes = [f"{self.done[FRAMES] / self.total[FRAMES]:.0%} decoded"] if self.total[FRAMES] else []
+    def show(self, finished_frames: Mapping[str, int]) -> None:
+        """Sets the number of frames that each column has finished so far."""
+        done: Counter[str] = Counter()
+        for column, count in finished_frames.items():
+            done[column] = min(count, self._total[column])  # A shard that is tried again is counted twice.
+        if done != self._done:
+            self._done = done
+            self._restart_stall_timer()
+
+        notes = []
+        if self._total[FRAMES]:
+            notes.append(f"{self._done[FRAMES] / self._total[FRAMES]:.0%} decoded")
         if self.gpu_time.total:
             notes.append(f"GPUs waiting {self.gpu_time.waiting_share:.0%}")
-        self.bar.set_postfix_str(", ".join(notes), refresh=False)
-        self.bar.update(self._frames(self.done) - self.bar.n)
+        self._bar.set_postfix_str(", ".join(notes), refresh=False)
+        self._bar.update(self._bar_frames(self._done) - self._bar.n)
 
     def stalled_for(self) -> float | None:
-        """Seconds without progress, when that is worth saying, which it is ever less often."""
-        if (idle := time.monotonic() - self.moved_at) < self.patience:
+        """Returns the seconds without progress if they are worth a message, which they are ever less often."""
+        seconds = time.monotonic() - self._last_progress
+        if seconds < self._patience:
             return None
-        self.patience *= 2
-        return idle
+        self._patience *= 2
+        return seconds
 
     def restart_clock(self) -> None:
-        """After a wait that says nothing about the build's pace."""
-        self.moved_at, self.patience = time.monotonic(), PATIENCE_SECONDS
-        self.bar.reset()
+        """Forgets the time that has passed, after a wait that says nothing about the build's pace."""
+        self._restart_stall_timer()
+        self._bar.reset()
 
     def say(self, message: str) -> None:
-        self.bar.write(message, sys.stderr)
+        """Prints a line above the bar."""
+        self._bar.write(message, sys.stderr)
 
     def close(self) -> None:
-        self.bar.close()
-        if self.gpu_time.total:
-            share = self.gpu_time.waiting_share
-            advice = " More CPU cores for each GPU, or a faster disk, would shorten the build." * (
-                share > NOTABLE_WAITING
-            )
-            self.say(f"The GPUs waited for {share:.0%} of their time.{advice}")
+        """Ends the bar, and says how long the GPUs waited."""
+        self._bar.close()
+        if not self.gpu_time.total:
+            return
+        share = self.gpu_time.waiting_share
+        message = f"The GPUs waited for {share:.0%} of their time."
+        if share > NOTABLE_WAITING_SHARE:
+            message += " More CPU cores for each GPU, or a faster disk, would shorten the build."
+        self.say(message)
 
-    def _frames(self, counts: Counter[str]) -> int:
-        return sum(counts[column] for column in self.columns) // len(self.columns)
+    def _restart_stall_timer(self) -> None:
+        self._last_progress = time.monotonic()
+        self._patience = PATIENCE_SECONDS
+
+    def _bar_frames(self, counts: Counter[str]) -> int:
+        """Averages the counts of the columns that the bar follows."""
+        return sum(counts[column] for column in self._bar_columns) // len(self._bar_columns)

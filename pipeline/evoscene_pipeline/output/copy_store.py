@@ -1,4 +1,4 @@
-"""A store as the SOURCE of a build: its frames are all that a new teacher needs."""
+"""Lets a store be the SOURCE of a build, by copying it. Its frames are all that a new teacher needs."""
 
 import hashlib
 import shutil
@@ -14,80 +14,111 @@ from evoscene_pipeline.output import state
 from evoscene_pipeline.sources import hub
 from evoscene_pipeline.utils.parallel import map_ahead
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_schemas.format.manifest import FRAMES, MANIFEST, WORKSPACE, File, Manifest
+from evoscene_schemas.format.manifest import FRAMES, WORKSPACE, File, Manifest
 from evoscene_schemas.reader.validate import read_manifest
 from evoscene_schemas.storage.checked import damaged
 from evoscene_schemas.storage.folder import Folder, open_folder
 from evoscene_schemas.writer.receipts import PLAN, write_manifest
 
 COPIES_AT_ONCE = 4
+COPY_BLOCK_BYTES = 8 << 20
 
 
 def split_sources(sources: Sequence[str]) -> tuple[Folder | None, tuple[str, ...]]:
-    """The store among the sources, if there is one, and the others."""
-    reachable = [source for source in sources if "*" not in source and not (hub.address(source) and hub.is_offline())]
-    folders = {source: open_folder(hub.address(source) or source) for source in reachable}
-    stores = {source: folder for source, folder in folders.items() if _is_store(folder)}
-    if len({folder.address for folder in stores.values()}) > 1:
+    """Returns the store among the sources, if there is one, and the other sources."""
+    folders = {}
+    for source in sources:
+        if _can_be_opened(source):
+            folders[source] = open_folder(hub.address(source) or source)
+    stores = {source: folder for source, folder in folders.items() if state.is_store(folder)}
+    if not stores:
+        return None, tuple(sources)
+
+    first, *others = stores.values()
+    if any(other.address != first.address for other in others):
         raise EvoSceneError("Stores are not merged. Give them all to evoscene-train, which mixes them.")
-    return next(iter(stores.values()), None), tuple(source for source in sources if source not in stores)
+    return first, tuple(source for source in sources if source not in stores)
 
 
-def available(source: Folder) -> Manifest:
-    """A partial download counts as a store with fewer teachers."""
-    manifest, found = read_manifest(source), source.list()
-    return manifest.with_columns([c for c in manifest.columns if any(s.path(c) in found for s in manifest.shards)])
-
-
-def adopt(source: Folder, folder: Folder) -> None:
-    """Makes `folder` a copy of the store, unless it is one already. On one disk the copy is only hard links."""
-    if source.address == folder.address:
-        return
-    manifest = available(source)
-    if existing := state.load_plan(folder):
-        frames = {shard.tars[FRAMES].sha256 for shard in existing.shards if FRAMES in shard.tars}
-        if any(shard.tars[FRAMES].sha256 not in frames for shard in manifest.shards):
-            raise EvoSceneError(f"{folder} holds other frames than {source}. Give a new or empty folder as --out.")
-        return
-    folder.write(f"{WORKSPACE}/copying", b"")  # Marks the folder as ours, should the copy be interrupted.
-    found = folder.list()
-    files = [(path, file) for path, file in manifest.files() if path not in found or not _is_same(folder, path, file)]
-    with ThreadPoolExecutor(COPIES_AT_ONCE) as pool:
-        copies = map_ahead(pool, partial(_copy, source, folder), files, 2 * COPIES_AT_ONCE)
-        list(tqdm(copies, "copying", len(files), leave=False, unit="file", disable=None))
-    folder.remove(PLAN)  # Of a build that finished nothing.
-    write_manifest(folder, manifest)
-
-
-def _is_store(folder: Folder) -> bool:
-    """Other datasets have a manifest.json too."""
-    if folder.is_local and not Path(folder.root).is_dir():
+def _can_be_opened(source: str) -> bool:
+    """Says no for a glob, and for a Hub dataset while the Hub is offline."""
+    if "*" in source:
         return False
-    return folder.exists(MANIFEST) and b'"format_version"' in folder.read(MANIFEST)[:64] and bool(folder.list(FRAMES))
+    return not (hub.address(source) and hub.is_offline())
 
 
-def _is_same(folder: Folder, path: str, expected: File) -> bool:
-    with folder.on_disk(path) as local, local.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest() == expected.sha256
+def read_available_manifest(store: Folder) -> Manifest:
+    """Reads a store's manifest, without the teachers whose tars are all absent, as in a partial download."""
+    manifest = read_manifest(store)
+    files = store.list()
+    columns = []
+    for column in manifest.columns:
+        if any(shard.path(column) in files for shard in manifest.shards):
+            columns.append(column)
+    return manifest.with_columns(columns)
 
 
-def _copy(source: Folder, folder: Folder, entry: tuple[str, File]) -> None:
+def copy_store(source: Folder, destination: Folder) -> None:
+    """Makes `destination` a copy of a store, unless it is one already. On one disk the copy is only hard links."""
+    if source.address == destination.address:
+        return
+    manifest = read_available_manifest(source)
+    existing = state.load_plan(destination)
+    if existing:
+        if not _has_all_frames(existing, manifest):
+            raise EvoSceneError(f"{destination} holds other frames than {source}. Give a new or empty folder as --out.")
+        return
+
+    destination.write(f"{WORKSPACE}/copying", b"")  # Marks the folder as ours, should the copy be interrupted.
+    files = _files_to_copy(manifest, destination)
+    with ThreadPoolExecutor(COPIES_AT_ONCE) as pool:
+        copies = map_ahead(pool, partial(_copy_file, source, destination), files, 2 * COPIES_AT_ONCE)
+        list(tqdm(copies, desc="copying", total=len(files), leave=False, unit="file", disable=None))
+    destination.remove(PLAN)  # A build that finished nothing may have left one.
+    write_manifest(destination, manifest)
+
+
+def _has_all_frames(copy: Manifest, original: Manifest) -> bool:
+    checksums = {shard.tars[FRAMES].sha256 for shard in copy.shards if FRAMES in shard.tars}
+    return all(shard.tars[FRAMES].sha256 in checksums for shard in original.shards)
+
+
+def _files_to_copy(manifest: Manifest, destination: Folder) -> list[tuple[str, File]]:
+    """Lists the manifest's files, except those that an interrupted copy has finished."""
+    present = destination.list()
+    files = []
+    for path, expected in manifest.files():
+        if path in present:
+            with destination.on_disk(path) as local:
+                if _sha256(local) == expected.sha256:
+                    continue
+        files.append((path, expected))
+    return files
+
+
+def _copy_file(source: Folder, destination: Folder, entry: tuple[str, File]) -> None:
     path, expected = entry
-    if source.is_local and folder.is_local:
-        target = Path(folder.full(path))
+    if source.is_local and destination.is_local:
+        # A hard link is safe, because a store replaces files and never writes into one.
+        target = Path(destination.full(path))
         target.parent.mkdir(parents=True, exist_ok=True)
-        with suppress(OSError):  # Across disks it is copied. A store replaces files, and never writes into one.
+        with suppress(OSError):  # Across disks, the file is copied below.
             target.hardlink_to(Path(source.full(path)).resolve(strict=True))
             return
     try:
-        with source.on_disk(path) as local, local.open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != expected.sha256:
+        with source.on_disk(path) as local:
+            if _sha256(local) != expected.sha256:
                 raise damaged(source, path, "does not match its checksum")
-            folder.retrying(path, partial(_write, folder, path, local))
+            destination.retrying(path, partial(_write_file, destination, path, local))
     except FileNotFoundError:
         raise damaged(source, path, "is missing") from None
 
 
-def _write(folder: Folder, path: str, local: Path) -> None:
-    with local.open("rb") as file, folder.create(path) as copy:
-        shutil.copyfileobj(file, copy, 8 << 20)
+def _write_file(destination: Folder, path: str, local: Path) -> None:
+    with local.open("rb") as file, destination.create(path) as copy:
+        shutil.copyfileobj(file, copy, COPY_BLOCK_BYTES)
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,10 +1,10 @@
-"""Keeps two writers out of one store, without ever letting a killed one block the next."""
+"""Keeps two writers out of one store, without ever letting a killed writer block the next."""
 
-import _thread
+import signal
 import sys
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
 from filelock import FileLock, Timeout
@@ -15,24 +15,27 @@ from evoscene_schemas.format.manifest import WORKSPACE
 from evoscene_schemas.storage.folder import Folder
 
 LOCK = f"{WORKSPACE}/lock"
-RENEW_SECONDS, LEASE_SECONDS = 3.0, 30.0
+RENEW_SECONDS = 3.0
+LEASE_SECONDS = 30.0  # A lease that was not renewed for this long belongs to a dead writer.
 
 
 def locked(folder: Folder) -> AbstractContextManager[None]:
+    """Holds the store's lock for a `with` block. Raises an error if another command holds it."""
     return _file_lock(folder) if folder.is_local else _lease(folder)
 
 
-def _busy(folder: Folder) -> EvoSceneError:
+def _busy_error(folder: Folder) -> EvoSceneError:
     return EvoSceneError(f"Another command is writing to {folder}. Wait for it, or use another --out.")
 
 
 @contextmanager
-def _file_lock(folder: Folder) -> Iterator[None]:
+def _file_lock(folder: Folder) -> Generator[None]:
+    """Locks a local store. The kernel releases the lock when its owner dies."""
     try:
-        held = FileLock(folder.full(LOCK)).acquire(timeout=0)  # The kernel releases it when its owner dies.
+        lock = FileLock(folder.full(LOCK)).acquire(timeout=0)
     except Timeout:
-        raise _busy(folder) from None
-    with held:
+        raise _busy_error(folder) from None
+    with lock:
         try:
             yield
         finally:
@@ -40,36 +43,48 @@ def _file_lock(folder: Folder) -> Iterator[None]:
 
 
 @contextmanager
-def _lease(folder: Folder) -> Iterator[None]:
-    """Object storage has no locks. Each writer announces itself and then looks, so of two at least one gives way."""
-    own = f"{LOCK}/{uuid.uuid4().hex}"
+def _lease(folder: Folder) -> Generator[None]:
+    """Locks a store in object storage, which has no locks, with an empty file that is written again and again.
+
+    Each writer first writes its lease and then looks for others, so of two writers at least one gives way.
+    """
+    lease = f"{LOCK}/{uuid.uuid4().hex}"
     # A renewal that waited out a fault could bring back a lease that another writer has ended meanwhile.
-    hasty = folder.hasty()
+    without_retries = folder.hasty()
 
     def renew() -> None:
         with suppress(OSError):  # One missed renewal does no harm.
-            if hasty.exists(own):
-                hasty.write(own, b"")
+            if without_retries.exists(lease):
+                without_retries.write(lease, b"")
             else:
                 print(f"Another command took {folder} over while this one could not reach it.", file=sys.stderr)
-                _thread.interrupt_main()
+                signal.raise_signal(signal.SIGINT)  # Stops the main thread, as Ctrl-C does.
 
-    folder.write(own, b"")
-    with folder.afterwards(lambda folder: folder.remove(own)), every(RENEW_SECONDS, renew):
-        _outwait_others(folder, own)
+    def release(folder: Folder) -> None:
+        folder.remove(lease)
+
+    folder.write(lease, b"")
+    with folder.afterwards(release), every(RENEW_SECONDS, renew):
+        _wait_for_other_leases(folder, lease)
         yield
 
 
-def _outwait_others(folder: Folder, own: str) -> None:
-    """Compares only the server's own times, so the machines' clocks need not agree."""
-    first = {path: info.mtime_ns for path, info in folder.list(LOCK).items()}
-    if len(first) > 1:
+def _wait_for_other_leases(folder: Folder, our_lease: str) -> None:
+    """Waits until every other lease has expired. Raises an error if one of them is renewed.
+
+    It compares only the server's own times, so the machines' clocks need not agree.
+    """
+    first_times = {path: info.mtime_ns for path, info in folder.list(LOCK).items()}
+    if len(first_times) > 1:
         print(f"Waiting up to {LEASE_SECONDS:g} s to see if another writer of {folder} is alive.", file=sys.stderr)
-    while len(leases := folder.list(LOCK)) > 1:
-        now = leases.pop(own).mtime_ns
+    while True:
+        leases = folder.list(LOCK)
+        if len(leases) <= 1:
+            return
+        now = leases.pop(our_lease).mtime_ns
         for path, info in leases.items():
-            if info.mtime_ns != first.get(path):
-                raise _busy(folder)
+            if info.mtime_ns != first_times.get(path):
+                raise _busy_error(folder)
             if now - info.mtime_ns > LEASE_SECONDS * 1e9:
                 folder.remove(path)
         time.sleep(RENEW_SECONDS / 3)

@@ -6,90 +6,62 @@
 Each step works a few batches ahead of the next, so the device need not wait and memory stays flat.
 """
 
-import json
 import math
 import platform
-import threading
-import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
 from pathlib import Path
 
-import numpy as np
 import torch
 from jaxtyping import Float, UInt8
 from torch import Tensor
 
 import evoscene_teachers
 from evoscene_pipeline.plan.planner import column_differences
-from evoscene_pipeline.stages.job import Advance, BuildJob, GpuTime, ShardResult
+from evoscene_pipeline.stages.batches import BatchReader, ImageBatch
+from evoscene_pipeline.stages.gpu_timer import GpuTimer
+from evoscene_pipeline.stages.job import BuildJob, ProgressCallback, ShardResult
 from evoscene_pipeline.utils.parallel import map_ahead, read_ahead
 from evoscene_schemas import codec
 from evoscene_schemas.devices import choose_device, compiler_errors, describe_device
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_schemas.format.images import decode_depth, decode_image
-from evoscene_schemas.format.manifest import FRAMES, Shard, Tar
-from evoscene_schemas.format.members import FrameInfo, depth_member, image_member
-from evoscene_schemas.reader.tars import read_records
-from evoscene_schemas.storage.checked import damaged
+from evoscene_schemas.format.manifest import Shard, Tar
+from evoscene_schemas.format.members import FrameInfo
 from evoscene_schemas.storage.folder import Folder
 from evoscene_schemas.writer.shards import PackedFeatures, write_features
 from evoscene_teachers.speed import WITHOUT_COMPILER
 
 FRAMES_PER_BATCH = {"cuda": 16, "cpu": 2}
 DECODING_THREADS = 3
-AHEAD = 2
-MOST_CPU_BATCHES = 8  # At once. Each holds activations of its own.
-
-TarRecord = dict[str, bytes]
+BATCHES_AHEAD = 2
+MAX_CPU_BATCHES = 8  # At once. Each holds activations of its own.
 
 
 @dataclass(frozen=True)
-class _Batch:
-    infos: Sequence[FrameInfo]  # Of consecutive records; the tensors hold only those that need features.
-    images: UInt8[Tensor, "frame view size size 3"]
-    depth: Float[Tensor, "frame view size size"] | None
+class _FeatureBatch:
+    """A teacher's output for consecutive frames. The tensors hold only the frames that get features."""
 
-
-@dataclass(frozen=True)
-class _Result:
     infos: Sequence[FrameInfo]
     packed: UInt8[Tensor, "frame row_bytes"]
-    errors: Float[Tensor, "frame 2"]
+    errors: Float[Tensor, "frame 2"]  # From `codec.squared_error`.
     started: torch.cuda.Event | None
-    copied: torch.cuda.Event | None  # The tensors may be read once this has passed.
-
-
-class _GpuClock:
-    """Adds up the GPU's own time for each batch, and the time from one batch's end to the next's."""
-
-    def __init__(self) -> None:
-        self._time, self._lock = GpuTime(), threading.Lock()
-        self._last: float | None = None
-
-    def add(self, busy: float) -> None:
-        with self._lock:
-            now = time.monotonic()
-            if self._last is not None:  # The first batch waits for the start-up and the compiler.
-                self._time += GpuTime(busy, now - self._last)
-            self._last = now
-
-    def take(self) -> GpuTime:
-        with self._lock:
-            taken, self._time = self._time, GpuTime()
-        return taken
+    copied: torch.cuda.Event | None  # On a GPU, the tensors may be read only once this has passed.
 
 
 def cpu_batches(cores: int) -> int:
-    return cores // math.ceil(cores / MOST_CPU_BATCHES)
+    """Says how many batches a CPU should run at once, so that each gets the same number of cores."""
+    cores_per_batch = math.ceil(cores / MAX_CPU_BATCHES)
+    return cores // cores_per_batch
 
 
 def torch_threads(count: int, cores: int) -> ThreadPoolExecutor:
-    """They share out the cores. Cores with a batch each do not wait for one another after every operation."""
+    """Makes a pool of `count` threads, in each of which PyTorch uses an equal share of the cores.
+
+    Cores that work on separate batches need not wait for one another after every operation.
+    """
 
     def take_share() -> None:
         torch.get_num_threads()  # A thread's first call takes the process's latest setting, and would undo its own.
@@ -99,151 +71,163 @@ def torch_threads(count: int, cores: int) -> ThreadPoolExecutor:
 
 
 class TeacherStage:
-    """Several threads may call it at once, which fills the device's pauses between one tar and the next."""
+    """Writes the teachers' tars of each shard that it is called with.
 
-    def __init__(self, job: BuildJob, advance: Advance) -> None:
-        self.job, self.advance, self.folder = job, advance, Folder(job.store)
+    Several threads may call it at once, which fills the device's pauses between one tar and the next.
+    """
+
+    def __init__(self, job: BuildJob, on_progress: ProgressCallback) -> None:
+        self.job = job
+        self.on_progress = on_progress
+        self.folder = Folder(job.store)
         self.device = choose_device()
-        self.gpu_clock = _GpuClock()
+        self.on_gpu = self.device.type == "cuda"
+        self.gpu_timer = GpuTimer()
         self.batch_size = FRAMES_PER_BATCH[self.device.type]
-        self.teachers: dict[str, evoscene_teachers.Teacher] = {}
-        self.decoders = ThreadPoolExecutor(DECODING_THREADS)
+        self.teachers: dict[str, evoscene_teachers.Teacher] = {}  # By column.
+
         cores = torch.get_num_threads()
-        self.at_once = cpu_batches(cores) if self.device.type == "cpu" else 1
+        self.batches_at_once = 1 if self.on_gpu else cpu_batches(cores)
+        self.decoding_threads = ThreadPoolExecutor(DECODING_THREADS)
         self.device_thread = torch_threads(1, cores)
-        self.batch_threads = torch_threads(self.at_once, cores) if self.at_once > 1 else self.device_thread
-        # While the first frames are decoded. A failure is raised again when the teacher is needed.
-        for column in job.teachers.keys() & {column for shard in job.plan.shards for column in job.missing(shard)}:
-            self.device_thread.submit(self._teacher, column)
+        self.batch_threads = self.device_thread
+        if self.batches_at_once > 1:
+            self.batch_threads = torch_threads(self.batches_at_once, cores)
+        self._start_loading_teachers()
 
     def __call__(self, shard: Shard) -> ShardResult:
-        for column in self.job.missing(shard):
-            tar = self.folder.retrying(shard.path(column), partial(self._write, shard, column))
+        for column in self.job.missing_columns(shard):
+            tar = self.folder.retrying(shard.path(column), partial(self._write_tar, shard, column))
             shard = shard.replace(tars={**shard.tars, column: tar})
-        return ShardResult(shard, gpu_time=self.gpu_clock.take())
+        return ShardResult(shard, gpu_time=self.gpu_timer.take())
 
-    def _write(self, shard: Shard, column: str) -> Tar:
+    def _write_tar(self, shard: Shard, column: str) -> Tar:
         with closing(self._features(shard, column)) as features:  # So that a failed try stops working ahead.
             return write_features(self.folder, self.job.plan, shard, column, features)
 
     def _features(self, shard: Shard, column: str) -> Generator[PackedFeatures | None]:
-        teacher = self.device_thread.submit(self._teacher, column).result()
-        groups = read_ahead(self._groups(shard), AHEAD)
-        batches = map_ahead(
-            self.decoders, partial(self._decode, shard, teacher.uses_sensor_depth), groups, DECODING_THREADS
+        """Yields the features of each frame of the shard, or None for a frame that the teacher skips."""
+        teacher = self.device_thread.submit(self._load_teacher, column).result()
+        teacher_threads = self.batch_threads if teacher.thread_safe else self.device_thread
+        reader = BatchReader(
+            self.folder, shard, self.job.plan.settings, with_depth=teacher.uses_sensor_depth, pin_memory=self.on_gpu
         )
-        threads = self.batch_threads if teacher.thread_safe else self.device_thread
-        for result in map_ahead(threads, partial(self._run, column), batches, AHEAD * self.at_once):
-            if result.started and result.copied:
-                result.copied.synchronize()
-                self.gpu_clock.add(result.started.elapsed_time(result.copied) / 1000)
-            outputs = zip(result.packed.numpy(), result.errors.tolist(), strict=True)
-            for info in result.infos:
-                yield self._checked(column, info, *next(outputs)) if info["has_features"] else None
-            self.advance(column, len(result.infos))
 
-    def _teacher(self, column: str) -> evoscene_teachers.Teacher:
-        if column not in self.teachers:
-            recipe, sensor_depth = self.job.teachers[column], self.job.plan.settings.sensor_depth
-            weights = self._weights_on_this_node(column) if self.job.on_cluster else recipe.weights
-            speed = evoscene_teachers.Speed.best_for(self.device, self.job.compile)
+        encoded_batches = read_ahead(reader.read(lambda: self.batch_size), BATCHES_AHEAD)
+        image_batches = map_ahead(self.decoding_threads, reader.decode, encoded_batches, DECODING_THREADS)
+        run_teacher = partial(self._run_teacher, column)
+        for batch in map_ahead(teacher_threads, run_teacher, image_batches, BATCHES_AHEAD * self.batches_at_once):
+            if batch.started and batch.copied:
+                batch.copied.synchronize()
+                milliseconds = batch.started.elapsed_time(batch.copied)
+                self.gpu_timer.add_batch(milliseconds / 1000)
+            yield from _split_into_frames(batch, column)
+            self.on_progress(column, len(batch.infos))
+
+    def _run_teacher(self, column: str, batch: ImageBatch) -> _FeatureBatch:
+        """Runs a teacher and the codec on a batch. If the GPU's memory runs out, it halves the batch size."""
+        packing = self.job.plan.packing(column)
+        count = len(batch.images)
+        packed = torch.empty((count, packing.row_bytes), dtype=torch.uint8, pin_memory=self.on_gpu)
+        errors = torch.empty((count, 2), pin_memory=self.on_gpu)
+        started = self._record_event()
+
+        first = 0
+        while first < count:
+            frames = slice(first, first + self.batch_size)
             try:
-                teacher = evoscene_teachers.load(
-                    recipe.reference, weights, self.device, sensor_depth=sensor_depth, speed=speed
-                )
-            except torch.OutOfMemoryError:
-                raise self._out_of_memory(column) from None
-            self.teachers[column] = teacher
-        return self.teachers[column]
-
-    def _weights_on_this_node(self, column: str) -> Mapping[str, str]:
-        recipe, planned = self.job.teachers[column], self.job.plan.columns[column]
-        hub_ids = {network: weights.hub_id for network, weights in planned.teacher.weights.items()}
-        weights = {
-            name: path if Path(path).exists() else hub_ids[name] or path for name, path in recipe.weights.items()
-        }
-        found = evoscene_teachers.describe(recipe.reference, weights, self.job.plan.settings.sensor_depth)
-        if differences := column_differences(planned, planned.replace(teacher=found.card)):
-            raise EvoSceneError(
-                f"The node {platform.node()} has another {column} than the driver: {'; '.join(differences)}. Give "
-                "every node the same weights and code."
-            )
-        return found.weights
-
-    def _groups(self, shard: Shard) -> Iterator[tuple[list[FrameInfo], list[TarRecord]]]:
-        """Consecutive frames, and the records of the batch among them that needs features."""
-        infos, needed = [], []
-        for record in read_records(self.folder, shard, FRAMES):
-            with self._reading(shard):
-                infos.append(info := json.loads(record["json"]))
-                if info["has_features"]:
-                    needed.append(record)
-            if len(needed) >= self.batch_size:
-                yield infos, needed
-                infos, needed = [], []
-        yield infos, needed
-
-    def _decode(self, shard: Shard, with_depth: bool, group: tuple[list[FrameInfo], list[TarRecord]]) -> _Batch:
-        (infos, records), settings = group, self.job.plan.settings
-        shape = (len(records), len(settings.views), settings.image_size, settings.image_size)
-        pinned = self.device.type == "cuda"
-        images = torch.empty((*shape, 3), dtype=torch.uint8, pin_memory=pinned)
-        depth = torch.empty(shape, pin_memory=pinned) if with_depth else None
-        with self._reading(shard):
-            for (frame, record), (position, view) in product(enumerate(records), enumerate(settings.views)):
-                images.numpy()[frame, position] = decode_image(record[image_member(view)], settings.image_size)
-                if depth is not None:
-                    depth.numpy()[frame, position] = decode_depth(record[depth_member(view)], settings.image_size)
-        return _Batch(infos, images, depth)
-
-    @contextmanager
-    def _reading(self, shard: Shard) -> Iterator[None]:
-        """The tar's checksum comes only at its end, and damage can trip a decoder before that."""
-        try:
-            yield
-        except (OSError, ValueError, KeyError):
-            raise damaged(self.folder, shard.path(FRAMES), "is damaged") from None
-
-    def _run(self, column: str, batch: _Batch) -> _Result:
-        packing, pinned = self.job.plan.packing(column), self.device.type == "cuda"
-        packed = torch.empty((len(batch.images), packing.row_bytes), dtype=torch.uint8, pin_memory=pinned)
-        errors = torch.empty((len(batch.images), 2), pin_memory=pinned)
-        done, started = 0, self._mark()
-        while done < len(packed):
-            frames = slice(done, done + self.batch_size)
-            try:
-                images = batch.images[frames].to(self.device, non_blocking=True).permute(0, 1, 4, 2, 3)
+                images = batch.images[frames].to(self.device, non_blocking=True)
+                images = images.permute(0, 1, 4, 2, 3)  # [frame, view, 3, size, size]
+                depth = None if batch.depth is None else batch.depth[frames]
                 with compiler_errors(WITHOUT_COMPILER):
-                    features = self.teachers[column](images, None if batch.depth is None else batch.depth[frames])
+                    features = self.teachers[column](images, depth)
                 encoded = codec.encode(features, packing)
-                errors[frames].copy_(codec.squared_error(features, codec.decode(encoded, packing)), non_blocking=True)
+                error = codec.squared_error(features, codec.decode(encoded, packing))
+                errors[frames].copy_(error, non_blocking=True)
                 packed[frames].copy_(encoded, non_blocking=True)
-                done = frames.stop
+                first = frames.stop
             except torch.OutOfMemoryError:
                 if self.batch_size == 1:
-                    raise self._out_of_memory(column) from None
+                    raise self._out_of_memory_error(column) from None
                 self.batch_size //= 2
-        return _Result(batch.infos, packed, errors, started, self._mark())
+        return _FeatureBatch(batch.infos, packed, errors, started, copied=self._record_event())
 
-    def _mark(self) -> torch.cuda.Event | None:
-        if self.device.type != "cuda":
+    def _record_event(self) -> torch.cuda.Event | None:
+        """Marks the present point in the GPU's queue of work."""
+        if not self.on_gpu:
             return None
         # Blocking, or a thread that waits for it would spin on a core that the decoding needs.
         event = torch.cuda.Event(enable_timing=True, blocking=True)
         event.record()
         return event
 
-    def _out_of_memory(self, column: str) -> EvoSceneError:
+    def _start_loading_teachers(self) -> None:
+        """Loads the teachers while the first frames are decoded. A failure is raised again when one is needed."""
+        needed_columns: set[str] = set()
+        for shard in self.job.plan.shards:
+            needed_columns.update(self.job.missing_columns(shard))
+        for column in self.job.teachers:
+            if column in needed_columns:
+                self.device_thread.submit(self._load_teacher, column)
+
+    def _load_teacher(self, column: str) -> evoscene_teachers.Teacher:
+        """Returns the column's teacher, and loads it on the first call."""
+        if column in self.teachers:
+            return self.teachers[column]
+        spec = self.job.teachers[column]
+        weights = self._weights_on_this_node(column) if self.job.on_cluster else spec.weights
+        speed = evoscene_teachers.Speed.best_for(self.device, self.job.compile)
+        sensor_depth = self.job.plan.settings.sensor_depth
+        try:
+            teacher = evoscene_teachers.load(
+                spec.reference, weights, self.device, sensor_depth=sensor_depth, speed=speed
+            )
+        except torch.OutOfMemoryError:
+            raise self._out_of_memory_error(column) from None
+        self.teachers[column] = teacher
+        return teacher
+
+    def _weights_on_this_node(self, column: str) -> Mapping[str, str]:
+        """Finds the teacher's weights on a node of a cluster, and checks that they are the same as the driver's."""
+        spec = self.job.teachers[column]
+        planned = self.job.plan.columns[column]
+        locations = {}
+        for network, path in spec.weights.items():
+            if Path(path).exists():
+                locations[network] = path
+            else:
+                locations[network] = planned.teacher.weights[network].hub_id or path
+
+        description = evoscene_teachers.describe(spec.reference, locations, self.job.plan.settings.sensor_depth)
+        differences = column_differences(planned, planned.replace(teacher=description.card))
+        if differences:
+            raise EvoSceneError(
+                f"The node {platform.node()} has another {column} than the driver: {'; '.join(differences)}. Give "
+                "every node the same weights and code."
+            )
+        return description.weights
+
+    def _out_of_memory_error(self, column: str) -> EvoSceneError:
         return EvoSceneError(
             f"{column} does not fit in the free memory of {describe_device(self.device)}, even for one frame. Stop "
             "other processes that use that GPU."
         )
 
-    def _checked(self, column: str, info: FrameInfo, packed: np.ndarray, errors: Sequence[float]) -> PackedFeatures:
+
+def _split_into_frames(batch: _FeatureBatch, column: str) -> Iterator[PackedFeatures | None]:
+    """Yields each frame's features, or None for a frame without any. Refuses features that are not finite."""
+    packed = batch.packed.numpy()
+    errors = batch.errors.tolist()
+    row = 0
+    for info in batch.infos:
+        if not info["has_features"]:
+            yield None
+            continue
         # A NaN or an infinity anywhere in the features, or in what they decode to, reaches these sums.
-        if not all(map(math.isfinite, errors)):
+        if not all(map(math.isfinite, errors[row])):
             raise EvoSceneError(
                 f"The teacher {column} gave a non-finite feature for episode {info['episode']}, frame {info['frame']}. "
                 "Check its weights and that frame; the shards that are finished are kept."
             )
-        return PackedFeatures(packed, *errors)
+        yield PackedFeatures(packed[row], *errors[row])
+        row += 1

@@ -1,4 +1,4 @@
-"""What the two stages need, and what they hand back. Neither knows whether it runs under Ray."""
+"""What the two stages need, and what they hand back. Neither stage knows whether it runs under Ray."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -9,33 +9,41 @@ from evoscene_pipeline.plan.teachers import TeacherSpec
 from evoscene_pipeline.sources.recording import EpisodeRef
 from evoscene_schemas.format.manifest import FRAMES, Manifest, Shard
 
-Advance = Callable[[str, int], None]  # Reports a count of frames that a column has finished.
+# A stage calls this with a column and the number of frames that it has just finished for that column.
+ProgressCallback = Callable[[str, int], None]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class BuildJob:
-    store: str
+    """Everything that a worker needs to build any shard of a plan."""
+
+    store: str  # The store's address.
     plan: Manifest
-    entries: Mapping[str, EpisodeRef]  # By episode name.
-    choices: ReadOptions
+    episode_refs: Mapping[str, EpisodeRef]  # By episode name.
+    options: ReadOptions
     teachers: Mapping[str, TeacherSpec]  # By column.
     on_cluster: bool = False  # Then a worker may see other files than the driver did.
-    compile: bool = True  # The built-in teachers, on a GPU.
+    compile: bool = True  # Applies to the built-in teachers, on a GPU.
 
-    def missing(self, shard: Shard) -> list[str]:
-        frames = [] if FRAMES in shard.tars else [FRAMES]
-        return frames + [column for column in self.teachers if not is_current(shard, column)]
+    def missing_columns(self, shard: Shard) -> list[str]:
+        """Lists the columns whose tars this job still has to write for a shard."""
+        columns = [column for column in self.teachers if not is_current(shard, column)]
+        if FRAMES not in shard.tars:
+            return [FRAMES, *columns]
+        return columns
 
-    def todo(self) -> list[Shard]:
-        return [shard for shard in self.plan.shards if self.missing(shard)]
+    def unfinished_shards(self) -> list[Shard]:
+        """Lists the shards for which this job still has to write a tar."""
+        return [shard for shard in self.plan.shards if self.missing_columns(shard)]
 
-    def records(self, shard: Shard) -> int:
+    def record_count(self, shard: Shard) -> int:
+        """Counts the records in each of a shard's tars. There is one for each frame."""
         return sum(len(self.plan.frames_of(piece)) for piece in shard.pieces)
 
 
 @dataclass(frozen=True)
 class GpuTime:
-    """In seconds. What is not busy was spent waiting for frames or for the disk."""
+    """How long a GPU worked, and how much time passed meanwhile, in seconds."""
 
     busy: float = 0
     total: float = 0
@@ -45,12 +53,20 @@ class GpuTime:
 
     @property
     def waiting_share(self) -> float:
+        """The share of the time that the GPU spent waiting for frames or for the disk."""
         return max(0, 1 - self.busy / self.total)
 
 
 @dataclass(frozen=True)
 class ShardResult:
+    """What became of a shard in a stage."""
+
     shard: Shard  # With the tars that exist now.
-    bad_episodes: Mapping[str, str] = field(default_factory=dict)  # The other shards can go on.
-    failure: str | None = None  # The build must stop.
+    bad_episodes: Mapping[str, str] = field(default_factory=dict)  # Causes by name. The other shards can go on.
+    failure: str | None = None  # The build must stop, with this message.
     gpu_time: GpuTime = field(default_factory=GpuTime)
+
+    @property
+    def succeeded(self) -> bool:
+        """Whether the shard can go on to the next stage."""
+        return not self.failure and not self.bad_episodes

@@ -1,5 +1,6 @@
-"""Overlapping work on one machine."""
+"""Helpers that overlap work on one machine, in threads or in processes."""
 
+import itertools
 import multiprocessing
 import os
 import threading
@@ -7,29 +8,38 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
-from itertools import islice, repeat
+
+MAX_ITEMS_PER_TASK = 128
 
 
 def cpu_count() -> int:
-    """The cores that this process may use, which a scheduler can make fewer than the machine's."""
+    """Counts the cores that this process may use. A scheduler can allow fewer than the machine has."""
+    # Builds also run on GPU machines with Python 3.12, which lacks `os.process_cpu_count`.
     return len(os.sched_getaffinity(0))
 
 
 def map_in_processes[T, R](function: Callable[[T], R], items: Sequence[T], worthwhile: int) -> Generator[R]:
-    """In order. Processes, because h5py and the readers' own Python hold the interpreter's lock."""
+    """Yields `function(item)` for each item in order, with a process for every `worthwhile` items.
+
+    Threads would not help, because h5py and the readers' own Python hold the interpreter's lock.
+    """
     workers = min(cpu_count(), len(items) // worthwhile)
     if workers < 2:
         yield from map(function, items)
         return
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), initializer=_end_with_parent)
+
+    items_per_task = max(1, min(MAX_ITEMS_PER_TASK, len(items) // (4 * workers)))
+    # With Python's default way to start a worker, each would import everything again.
+    context = multiprocessing.get_context("fork")
+    pool = ProcessPoolExecutor(workers, context, initializer=_end_with_parent)
     try:
-        yield from pool.map(function, items, chunksize=max(1, min(128, len(items) // (4 * workers))))
+        yield from pool.map(function, items, chunksize=items_per_task)
     finally:
         pool.shutdown(cancel_futures=True)
 
 
 def _end_with_parent() -> None:
-    """The workers of a killed process would otherwise wait for work for ever."""
+    """Ends this worker when its parent ends. After a kill, it would otherwise wait for work for ever."""
     parent = multiprocessing.parent_process()
     assert parent
 
@@ -43,7 +53,10 @@ def _end_with_parent() -> None:
 def map_ahead[T, R](
     pool: ThreadPoolExecutor, function: Callable[[T], R], items: Iterable[T], ahead: int
 ) -> Iterator[R]:
-    """In order, and unlike `pool.map` with a bounded number of results in memory."""
+    """Yields `function(item)` for each item in order, working at most `ahead` items ahead of the caller.
+
+    This is `pool.map(..., buffersize=ahead)`, which GPU machines with Python 3.12 lack.
+    """
     running: deque[Future[R]] = deque()
     try:
         for item in items:
@@ -58,16 +71,21 @@ def map_ahead[T, R](
 
 
 def read_ahead[T](items: Iterator[T], ahead: int) -> Iterator[T]:
-    """Runs an iterator in a thread of its own."""
+    """Yields the items of an iterator that runs in a thread of its own, at most `ahead` items ahead."""
+
+    def take(count: int) -> list[T]:
+        return list(itertools.islice(items, count))
+
     with ThreadPoolExecutor(1) as thread:
-        for found in map_ahead(thread, lambda count: list(islice(items, count)), repeat(1), ahead):
-            if not found:
+        for taken in map_ahead(thread, take, itertools.repeat(1), ahead):
+            if not taken:
                 return
-            yield found[0]
+            yield taken[0]
 
 
 @contextmanager
-def every(seconds: float, action: Callable[[], None]) -> Iterator[None]:
+def every(seconds: float, action: Callable[[], None]) -> Generator[None]:
+    """Calls `action` in a background thread at a fixed interval, until the `with` block ends."""
     stop = threading.Event()
 
     def repeat() -> None:

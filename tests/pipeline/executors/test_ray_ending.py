@@ -25,7 +25,7 @@ DIES_AT_THE_START = """
 import os, signal, sys
 
 def hook(event, _):
-    if event == "os.chdir" and sys._getframe(1).f_code.co_filename.endswith("ray_stages.py"):
+    if event == "os.chdir" and sys._getframe(1).f_code.co_filename.endswith("ray_workers.py"):
         mark = os.path.join(os.path.dirname(__file__), sys._getframe(1).f_locals["stage"] + ".died")
         if not os.path.exists(mark):
             open(mark, "w").close()
@@ -35,7 +35,7 @@ sys.addaudithook(hook)
 """
 BUSY_WORKERS = """
 import os, time
-from evoscene_pipeline import parallel
+from evoscene_pipeline.utils import parallel
 
 def work(_):
     os.write(1, b"working\\n")

@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from evoscene_pipeline.output import lock
@@ -48,6 +50,15 @@ def test_a_live_writer_keeps_others_out_and_a_dead_one_does_not(source, out, mon
     monkeypatch.setattr(lock, "LEASE_SECONDS", 0.5)
     Folder(out).write(f"{lock.LOCK}/killed", b"")
     assert_holds(build(source, out), TAKES)
+
+
+def test_a_writer_whose_lease_was_taken_over_is_interrupted(out, monkeypatch, capsys):
+    monkeypatch.setattr(lock, "RENEW_SECONDS", 0.5)
+    with pytest.raises(KeyboardInterrupt), lock.locked(Folder(out)):
+        for _ in range(300):
+            Folder(out).remove_tree(lock.LOCK)  # Again and again, as a renewal may be under way.
+            time.sleep(0.1)
+    assert "Another command took" in capsys.readouterr().err
 
 
 def test_a_key_in_the_address_is_refused_and_not_repeated(source):
