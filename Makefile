@@ -31,7 +31,7 @@ demo: $(INSTALLED)
 	$(BIN)/evoscene-demo
 
 test: $(TOOLS)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n auto --dist loadfile
 
 test-slow: $(TOOLS)
 	$(BIN)/python -m pytest -m slow

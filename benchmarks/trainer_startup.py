@@ -21,7 +21,7 @@ from benchmarks.costs import cost_of
 from evoscene_schemas import open_store
 from evoscene_schemas.format.manifest import FRAMES, MANIFEST, IndexPart, Piece
 from evoscene_schemas.format.members import PHRASING_SEPARATOR
-from evoscene_schemas.writer.receipts import SHARDS_PER_PART
+from evoscene_schemas.writer.commit import SHARDS_PER_PART
 from testkit.stores import random_episode, write_store
 
 EPISODE_FRAMES, WORDINGS, EPISODES_PER_SHARD = 220, 100, 2

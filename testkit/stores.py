@@ -30,7 +30,7 @@ from evoscene_schemas.format.members import Rows
 from evoscene_schemas.format.robot import Dimension, Robot
 from evoscene_schemas.format.teacher import TeacherCard, Weights
 from evoscene_schemas.storage.folder import Folder
-from evoscene_schemas.writer.receipts import commit
+from evoscene_schemas.writer.commit import commit
 from evoscene_schemas.writer.shards import Frame, PackedFeatures, PieceData, write_features, write_frames
 
 VIEWS = ("head", "left_wrist", "right_wrist")

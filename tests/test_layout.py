@@ -2,6 +2,8 @@
 
 import ast
 import re
+import subprocess
+import sys
 import tomllib
 from graphlib import TopologicalSorter
 from pathlib import Path
@@ -102,6 +104,13 @@ def test_a_package_imports_only_what_it_may(folder):
 @pytest.mark.parametrize("folder", ["schemas", "teachers", "trainer", "client"])
 def test_only_the_pipeline_needs_ray_and_the_source_formats(folder):
     assert not {name.partition(".")[0] for name in imports(folder)} & {"ray", "av", "h5py", "zarr"}
+
+
+@pytest.mark.parametrize("command", ["pipeline.cli", "trainer.cli", "trainer.policy_cli", "demo.cli"])
+def test_help_imports_nothing_heavy(command):
+    heavy = {"torch", "ray", "numpy", "pyarrow", "pydantic", "av", "h5py", "PIL", "matplotlib"}
+    code = f"import sys, evoscene_{command}; print(*sys.modules)"
+    assert not heavy & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
 
 
 def test_every_requirement_is_pinned_and_the_slim_installs_are_parts_of_the_plain_one():

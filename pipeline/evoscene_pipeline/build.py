@@ -30,7 +30,8 @@ from evoscene_schemas.format.chunks import usable_starts
 from evoscene_schemas.format.manifest import FRAMES, WORKSPACE, Manifest, Settings, Tar
 from evoscene_schemas.storage.folder import Folder
 from evoscene_schemas.text import listing, readable_size
-from evoscene_schemas.writer.receipts import RECEIPTS, commit
+from evoscene_schemas.writer.commit import commit
+from evoscene_schemas.writer.receipts import RECEIPTS
 
 DISK_SAMPLES = 6  # Frames that are encoded to estimate the size of the images.
 DISK_MARGIN = 1.03
@@ -62,7 +63,7 @@ def _build_shards(
 ) -> Manifest:
     """Plans the shards, runs both stages on them, and commits the result."""
     draft = make_draft(folder, existing, scan, settings, config)
-    config = replace(config, teachers=chosen_teachers(config, draft.base, bool(draft.added)))
+    config = replace(config, teachers=chosen_teachers(config, draft.existing, bool(draft.added)))
     uses_gpus = _will_use_gpus(config)
     columns, teachers = prepared_columns(config, existing, settings)
 
@@ -72,15 +73,15 @@ def _build_shards(
         job = BuildJob(
             store=folder.address,
             plan=plan,
-            episode_refs={name: scanned.entry for name, scanned in scan.offers.items()},
-            options=config.choices,
+            episode_refs={name: scanned.entry for name, scanned in scan.episodes.items()},
+            options=config.read_options,
             teachers=teachers,
             on_cluster=bool(config.ray_address),
             compile=config.compile,
         )
         check_other_columns(folder, plan, teachers.keys())
         if draft.added:
-            _say("\n".join([*dimension_lines(plan.robot), *lost_column_lines(draft.base, plan)]))
+            _say("\n".join([*dimension_lines(plan.robot), *lost_column_lines(draft.existing, plan)]))
         _check_disk_space(folder, job, scan)
         if uses_gpus and job.unfinished_shards():
             _say(gpu_needs(plan))
@@ -114,16 +115,16 @@ def inherit_settings(config: BuildConfig, existing: Manifest | None) -> tuple[Bu
 def check_episodes(config: BuildConfig, existing: Manifest | None, settings: Settings, scratch: Path) -> ScanResult:
     """Finds and checks the episodes. Raises an error unless the build can go ahead."""
     datasets = _make_finder(config, existing, scratch).find(config.sources)
-    scan = scan_sources(datasets, config.selection, config.choices, settings, existing)
+    scan = scan_sources(datasets, config.selection, config.read_options, settings, existing)
     for note in scan.notes:
         _say(f"note: {note}")
     _report_problems(config, scan, scan.problems)
     if existing:
         return scan
 
-    if not scan.offers:
+    if not scan.episodes:
         raise EvoSceneError("--episodes matches no episode in these archives. Check their numbering.")
-    for scanned in scan.offers.values():
+    for scanned in scan.episodes.values():
         if usable_starts(scanned.scan.usable, settings.horizon).any():
             return scan
     raise EvoSceneError(
@@ -136,7 +137,7 @@ def _make_finder(config: BuildConfig, existing: Manifest | None, scratch: Path) 
     removed_episodes = config.corrections.removed_episodes
     if not removed_episodes and existing:
         removed_episodes = existing.flags.removed_episodes
-    options = config.choices
+    options = config.read_options
     # This text is hashed into the manifest, as part of each archive's identity, so it must not change.
     options_text = ascii((options.cameras, options.keep_unqualified, options.red_blue, removed_episodes))
     return Finder(config.selection, scratch, options_text, _stored_archives(existing), removed_episodes)
@@ -155,7 +156,7 @@ def drop_bad_episodes(config: BuildConfig, scan: ScanResult, causes: Mapping[str
     """Moves episodes that could not be decoded to the scan's problems, and reports them."""
     problems = {}
     for name in sorted(causes):
-        scanned = scan.offers.pop(name)
+        scanned = scan.episodes.pop(name)
         problems[name] = Problem.at(scanned.place, scanned.episode.source, causes[name])
     scan.problems.update(problems)
     _report_problems(config, scan, problems)
@@ -166,12 +167,12 @@ def _report_problems(config: BuildConfig, scan: ScanResult, problems: Mapping[st
     if not problems:
         return
     lines = describe_problems(problems)
-    if not scan.offers:
+    if not scan.episodes:
         raise EvoSceneError(f"No episode can be built:\n{lines}")
     if not config.skip_bad_episodes:
         raise EvoSceneError(
             f"Some episodes cannot be built:\n{lines}\nRepair or replace those files, or pass --skip-bad-episodes to "
-            f"build the other {len(scan.offers)} episodes. Finished shards are kept."
+            f"build the other {len(scan.episodes)} episodes. Finished shards are kept."
         )
     _say(f"Skipping, as the manifest will record:\n{lines}")
 
@@ -217,12 +218,12 @@ def _bytes_to_write(job: BuildJob, scan: ScanResult) -> int:
     for shard in shards:
         if FRAMES not in shard.tars:
             names_to_decode.update(piece.episode for piece in shard.pieces)
-    to_decode = [scanned for name, scanned in scan.offers.items() if name in names_to_decode]
+    to_decode = [scanned for name, scanned in scan.episodes.items() if name in names_to_decode]
     record_bytes = sample_records(to_decode, job.options, job.plan.settings, DISK_SAMPLES).mean_bytes
 
     total = 0
     for shard in shards:
-        records, with_features = count_frames(job.plan, shard, scan.offers)
+        records, with_features = count_frames(job.plan, shard, scan.episodes)
         sizes = tar_bytes(job.plan, records, with_features, record_bytes)
         for column in job.missing_columns(shard):
             total += sizes[column]

@@ -15,6 +15,7 @@ import typer
 from evoscene_schemas.commands import StrictCommand
 from evoscene_schemas.errors import EvoSceneError, plain_errors
 from evoscene_schemas.format.packing import Codec
+from evoscene_teachers.builtin import BUILT_IN
 
 MAX_SHARD_MEGABYTES = 4000
 MAX_NAME_BYTES = 64
@@ -38,7 +39,7 @@ def _flag(name: str, text: str) -> typer.models.OptionInfo:
     return typer.Option(name, help=text)
 
 
-_BUILT_IN_TEACHERS = "A built-in teacher (see docs/teachers.md)"
+_BUILT_IN_TEACHERS = ", ".join(BUILT_IN)
 TeachersOption = Annotated[
     list[str] | None,
     _option("NAME", f"{_BUILT_IN_TEACHERS} or module:Class. Default: the store's, or pi3 and lingbot-depth."),
@@ -129,7 +130,7 @@ def build_teachers(
             resize=resize,
             sensor_depth=True if sensor_depth else None,  # None keeps the store's setting.
             selection=Selection.parse(episodes),
-            choices=ReadOptions(
+            read_options=ReadOptions(
                 cameras=tuple(_parse_pairs("--camera VIEW=KEY", camera)),
                 state=_parse_keys(state),
                 action=_parse_keys(action),

@@ -43,19 +43,21 @@ def dry_run(config: BuildConfig) -> str:
 
     with tempfile.TemporaryDirectory(prefix=".evoscene-", dir=_scratch_parent(config, folder)) as scratch:
         scan = check_episodes(config, existing, settings, Path(scratch))
-        record_bytes, problems = sample_records(list(scan.offers.values()), config.choices, settings, IMAGE_SAMPLES)
+        record_bytes, problems = sample_records(
+            list(scan.episodes.values()), config.read_options, settings, IMAGE_SAMPLES
+        )
         drop_bad_episodes(config, scan, problems)
         draft = make_draft(existing_folder, existing, scan, settings, config)
-    config = replace(config, teachers=chosen_teachers(config, draft.base, bool(draft.added)))
+    config = replace(config, teachers=chosen_teachers(config, draft.existing, bool(draft.added)))
     columns = outlined_columns(config, existing)
     plan = make_plan(folder, draft, scan, columns, config.shard_megabytes)
     check_other_columns(existing_folder, plan, columns.keys())
 
-    episodes = scan.offers
+    episodes = scan.episodes
     image_sizes = _source_image_sizes(episodes)
     column_bytes = _column_bytes(plan, episodes, record_bytes)
     lines = overview_lines(plan)
-    lines += lost_column_lines(draft.base, plan)
+    lines += lost_column_lines(draft.existing, plan)
     lines += _image_lines(plan, image_sizes)
     lines += _episode_lines(plan, episodes)
     lines += ["", *_size_table(column_bytes), ""]

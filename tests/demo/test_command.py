@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import pytest
 from PIL import Image
@@ -57,11 +55,6 @@ def test_what_is_not_the_demos_is_left_alone(tmp_path, out):
 def test_a_command_that_fails_stops_the_demo():
     with pytest.raises(EvoSceneError, match="python stopped with status 3"):
         run_command("python", "-c", "raise SystemExit(3)")
-
-
-def test_help_imports_nothing_heavy():
-    code = "import sys, evoscene_demo.cli; print({'numpy', 'h5py', 'PIL', 'torch'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
 @pytest.mark.slow

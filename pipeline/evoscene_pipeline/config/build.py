@@ -38,7 +38,7 @@ class BuildConfig:
     resize: Resize | None = None
     sensor_depth: bool | None = None
     selection: Selection = field(default_factory=Selection)
-    choices: ReadOptions = field(default_factory=ReadOptions)
+    read_options: ReadOptions = field(default_factory=ReadOptions)
     corrections: Corrections = field(default_factory=Corrections)
     skip_bad_episodes: bool = False
     shard_megabytes: float = 1000
@@ -52,14 +52,14 @@ class BuildConfig:
         """Returns a copy in which the read options that were left out come from the store."""
         if store is None or not store.episodes:
             return self
-        return replace(self, choices=_inherit_options(self.choices, store))
+        return replace(self, read_options=_inherit_options(self.read_options, store))
 
     def settings(self, existing: Settings | None) -> Settings:
         """Checks the settings that were given, and returns those that the store will have.
 
         A new store's views are a placeholder, because only the episodes can tell them.
         """
-        instruction = self.choices.instruction
+        instruction = self.read_options.instruction
         if existing:
             self._check_matches(existing)
             return existing.replace(instruction=instruction or existing.instruction)

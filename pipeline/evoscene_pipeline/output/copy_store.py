@@ -18,7 +18,8 @@ from evoscene_schemas.format.manifest import FRAMES, WORKSPACE, File, Manifest
 from evoscene_schemas.reader.validate import read_manifest
 from evoscene_schemas.storage.checked import damaged
 from evoscene_schemas.storage.folder import Folder, open_folder
-from evoscene_schemas.writer.receipts import PLAN, write_manifest
+from evoscene_schemas.writer.commit import write_manifest
+from evoscene_schemas.writer.receipts import PLAN
 
 COPIES_AT_ONCE = 4
 COPY_BLOCK_BYTES = 8 << 20

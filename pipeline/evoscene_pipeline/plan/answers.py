@@ -36,7 +36,7 @@ def collect_answers(existing: Manifest | None, scan: ScanResult, config: BuildCo
     if existing:
         answers = {source.name: dict(source.answers) for source in existing.sources}
 
-    options = config.choices
+    options = config.read_options
     inherited = set(options.inherited)
     removed = config.corrections.removed_episodes
     if not removed:
@@ -69,7 +69,7 @@ def _questions(existing: Manifest | None, scan: ScanResult) -> Iterator[_Questio
     for source, text in scan.removal_questions.items():
         yield _Question(source, REMOVED, text)
     stored = existing.episode_by_name if existing else {}
-    for name, scanned in scan.offers.items():
+    for name, scanned in scan.episodes.items():
         for topic, text in scanned.scan.questions.items():
             # The store has all the texts of its own episodes, and a correction chooses among them.
             if topic == "instruction" and name in stored:
@@ -102,9 +102,9 @@ def _answer_removals(existing: Manifest, scan: ScanResult, config: BuildConfig, 
 
 def _check_one_instruction(existing: Manifest, scan: ScanResult, config: BuildConfig) -> None:
     """Refuses an answer for a new source that would undo an earlier one, as a store has one default text."""
-    now = config.choices.instruction
+    now = config.read_options.instruction
     before = existing.settings.instruction
-    adds_episodes = any(name not in existing.episode_by_name for name in scan.offers)
+    adds_episodes = any(name not in existing.episode_by_name for name in scan.episodes)
     if now == before or not adds_episodes:
         return
     for source in existing.sources:
@@ -118,16 +118,16 @@ def _check_one_instruction(existing: Manifest, scan: ScanResult, config: BuildCo
 
 
 def _check_swap_has_an_effect(scan: ScanResult, config: BuildConfig) -> None:
-    options = config.choices
-    if options.red_blue != "swap" or "red_blue" in options.inherited or not scan.offers:
+    options = config.read_options
+    if options.red_blue != "swap" or "red_blue" in options.inherited or not scan.episodes:
         return
-    if not any("red_blue" in scanned.scan.questions for scanned in scan.offers.values()):
+    if not any("red_blue" in scanned.scan.questions for scanned in scan.episodes.values()):
         raise EvoSceneError("--red-blue swap acts only on Mobile ALOHA's files, and these are none. Omit it.")
 
 
 def _check_no_flag_needs_sources(existing: Manifest, config: BuildConfig) -> None:
     """Refuses the flags that ask for something else than the store has, and act only on sources."""
-    options = config.choices
+    options = config.read_options
     flags = []
     if options.cameras and not _has_same_cameras(existing, options.cameras):
         flags.append("--camera")

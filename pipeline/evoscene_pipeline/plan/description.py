@@ -77,7 +77,7 @@ def describe_store(
     if existing and not existing.episodes:
         existing = None
     stored = existing.episode_by_name if existing else {}
-    added = [scanned for name, scanned in scan.offers.items() if name not in stored]
+    added = [scanned for name, scanned in scan.episodes.items() if name not in stored]
     groups = []
     if existing:
         groups.append(_store_group(folder, existing, settings, config))
@@ -89,9 +89,9 @@ def describe_store(
     earlier_flags = existing.flags if existing else Flags()
     common = _merge_groups(groups, has_given_name=bool(corrections.robot or earlier_flags.robot))
     flags = corrections.applied_to(earlier_flags, common.robot).replace(
-        instruction=config.choices.instruction,
-        keep_unqualified=config.choices.keep_unqualified,
-        red_blue=config.choices.red_blue,
+        instruction=config.read_options.instruction,
+        keep_unqualified=config.read_options.keep_unqualified,
+        red_blue=config.read_options.red_blue,
     )
 
     descriptions = [group.description(flags) for group in groups]
@@ -128,7 +128,7 @@ def _refuse(conflict: Conflict | None) -> None:
 
 
 def _store_group(folder: Folder, existing: Manifest, settings: Settings, config: BuildConfig) -> _Group:
-    options = config.choices
+    options = config.read_options
     existing.robot.dimensions((*options.state, *options.action))  # Refuses a column that the store lacks.
     if settings.instruction not in existing.texts:
         raise EvoSceneError(
@@ -157,7 +157,7 @@ def _with_fresh_evidence(folder: Folder, existing: Manifest, robot: Robot) -> Ro
 def _source_groups(scan: ScanResult, added: Sequence[ScannedEpisode]) -> Iterator[_Group]:
     """Yields a group for each source, or several if it merges episodes whose actions differ in meaning."""
     batches: dict[tuple[str, EpisodeSchema], list[ScannedEpisode]] = defaultdict(list)
-    for scanned in scan.offers.values():
+    for scanned in scan.episodes.values():
         batches[scanned.episode.source, scanned.scan.schema].append(scanned)
     growing_sources = {scanned.episode.source for scanned in added}
 

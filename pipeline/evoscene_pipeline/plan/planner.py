@@ -24,7 +24,7 @@ from evoscene_schemas.text import listing
 class Draft:
     """Holds the part of a plan that needs no teacher."""
 
-    base: Manifest | None  # What stays of the existing store.
+    existing: Manifest | None  # What stays of the existing store.
     added: list[Episode]
     description: StoreDescription
     answers: Answers
@@ -41,7 +41,7 @@ def make_draft(
 
     stored = existing.episode_by_name if existing else {}
     added = []
-    for name, scanned in scan.offers.items():
+    for name, scanned in scan.episodes.items():
         if name not in stored:
             added.append(_with_splits(scanned.episode, scan))
 
@@ -61,7 +61,7 @@ def make_plan(
     folder: Folder, draft: Draft, scan: ScanResult, columns: Mapping[str, Column], shard_megabytes: float
 ) -> Manifest:
     """Returns the manifest that the build works towards. `columns` are the teachers that it runs."""
-    existing = draft.base
+    existing = draft.existing
     all_columns = _merged_columns(folder, existing, columns) if existing else dict(columns)
 
     shards = []
@@ -130,7 +130,7 @@ def _without_stale_episodes(folder: Folder, existing: Manifest, scan: ScanResult
     committed_shards = changes.committed_shards(existing)
     committed = set(_episodes_in([shard for shard in existing.shards if shard.number in committed_shards]))
 
-    comparison = changes.compare(folder, existing, scan.offers, config.choices)
+    comparison = changes.compare(folder, existing, scan.episodes, config.read_options)
     refused = [name for name in comparison.changed if name in committed]
     if refused:
         raise EvoSceneError(
@@ -141,7 +141,7 @@ def _without_stale_episodes(folder: Folder, existing: Manifest, scan: ScanResult
     plan = _without_episodes(comparison.plan, comparison.changed)
 
     without_frames = _episodes_in([shard for shard in plan.shards if FRAMES not in shard.tars])
-    without_source = [name for name in without_frames if name not in scan.offers]
+    without_source = [name for name in without_frames if name not in scan.episodes]
     lost = [name for name in without_source if name in committed]
     if lost:
         raise EvoSceneError(
@@ -186,7 +186,7 @@ def _with_removal(episode: Episode, scan: ScanResult, answers: Answers, restores
     """Drops an episode that its source has removed, and restores one that is back."""
     if episode.name in scan.gone:
         return episode.replace(dropped=answers[episode.source].get(REMOVED) != "keep")
-    if episode.dropped and (restores_dropped or episode.name in scan.offers):
+    if episode.dropped and (restores_dropped or episode.name in scan.episodes):
         return episode.replace(dropped=False)
     return episode
 
@@ -256,8 +256,8 @@ def _new_shards(draft: Draft, columns: Mapping[str, Column], megabytes: float, f
 def _merged_sources(draft: Draft, scan: ScanResult, episodes: Sequence[Episode]) -> list[Source]:
     """Lists the store's sources and then the new ones, without those that have no episode."""
     by_name = {}
-    if draft.base:
-        by_name = {source.name: source for source in draft.base.sources}
+    if draft.existing:
+        by_name = {source.name: source for source in draft.existing.sources}
     by_name |= scan.sources
     used = {episode.source for episode in episodes}
     sources = []

@@ -48,7 +48,7 @@ class ScanResult:
     """Holds all that the sources offer, and all that is wrong with them."""
 
     sources: dict[str, Source] = field(default_factory=dict)
-    offers: dict[str, ScannedEpisode] = field(default_factory=dict)  # By name, in the sources' order.
+    episodes: dict[str, ScannedEpisode] = field(default_factory=dict)  # By name, in the sources' order.
     problems: dict[str, Problem] = field(default_factory=dict)
     # Names under which an earlier build may have skipped something that has now been looked at again.
     rechecked: set[str] = field(default_factory=set)
@@ -136,7 +136,7 @@ def _add_dataset(result: ScanResult, name: str, dataset: Dataset, scans: Dataset
             fps=scan.fps,
             fingerprint=scan.fingerprint,
         )
-        result.offers[episode_name] = ScannedEpisode(episode, ref, scan, dataset.place)
+        result.episodes[episode_name] = ScannedEpisode(episode, ref, scan, dataset.place)
         episode_notes.update(scan.notes)
 
     for note in dataset.notes:
@@ -184,8 +184,8 @@ def _leave_out_copies(result: ScanResult, existing: Manifest | None) -> None:
     stored_digests = _stored_digests(existing) if existing else {}
 
     def digest(name: str) -> str | None:
-        if name in result.offers:
-            return content_digest(result.offers[name].scan.files)
+        if name in result.episodes:
+            return content_digest(result.episodes[name].scan.files)
         return stored_digests.get(name)
 
     originals: dict[str, Episode] = {}  # By fingerprint.
@@ -195,12 +195,12 @@ def _leave_out_copies(result: ScanResult, existing: Manifest | None) -> None:
                 originals[fingerprint] = episode
 
     copies_by_source = defaultdict(list)
-    for name, scanned in list(result.offers.items()):
+    for name, scanned in list(result.episodes.items()):
         original = originals.setdefault(scanned.episode.fingerprint, scanned.episode)
         if name in stored or original.source == scanned.episode.source:
             continue
         if digest(name) == digest(original.name):
-            del result.offers[name]
+            del result.episodes[name]
             copies_by_source[original.source].append(name)
             result.splits[original.name] |= result.splits.pop(name)
     for source, names in copies_by_source.items():

@@ -10,12 +10,12 @@ from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.format.manifest import FRAMES, INDEX, Column, Manifest, Settings
 from evoscene_schemas.format.packing import Codec
 from evoscene_schemas.format.teacher import TeacherCard
+from evoscene_teachers.builtin import BUILT_IN
 
 if TYPE_CHECKING:
     from evoscene_teachers import Outline
 
 DEFAULT_TEACHERS = ("pi3", "lingbot-depth")
-_BUILT_IN_NETWORKS = ("pi3", "pi3x", "lingbot-depth", "moge", "dinov2")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def chosen_teachers(config: BuildConfig, existing: Manifest | None, adds_episode
         return DEFAULT_TEACHERS
     teachers = []
     for name in existing.columns:
-        if name not in _BUILT_IN_NETWORKS:
+        if name not in BUILT_IN:
             continue  # A store must not be able to make us run code that the user did not name.
         if adds_episodes or not all(is_current(shard, name) for shard in existing.shards):
             teachers.append(name)
@@ -46,12 +46,13 @@ def check_names(config: BuildConfig) -> "list[Outline]":
 
     It returns the outline of each teacher.
     """
-    import evoscene_teachers  # It imports torch, which the checks on the episodes do without.
+    # This imports torch, which the checks on the episodes do without.
+    from evoscene_teachers import catalogue
 
     references = dict.fromkeys(config.teachers)
-    outlines = [evoscene_teachers.outline(reference, config.weights) for reference in references]
+    outlines = [catalogue.outline(reference, config.weights) for reference in references]
     taken_names = {FRAMES, INDEX}
-    networks = dict.fromkeys(_BUILT_IN_NETWORKS)
+    networks = dict.fromkeys(catalogue.built_in_networks())
     for outline in outlines:
         if outline.name in taken_names:
             raise EvoSceneError(f"The column name {outline.name} is taken. Give your teacher's class another `name`.")

@@ -3,8 +3,6 @@
 import base64
 import io
 import json
-import subprocess
-import sys
 from html.parser import HTMLParser
 
 import numpy as np
@@ -79,8 +77,3 @@ def test_export_zarr_gives_dense_arrays_of_the_chosen_episodes(path, tmp_path):
     assert "exists already" in pipeline("export-zarr", path, tmp_path / "out", fails=True)
     pipeline("export-zarr", path, tmp_path / "features", "--column", "toy")
     assert "images" not in zarr.open_group(tmp_path / "features", mode="r")
-
-
-def test_help_imports_nothing_heavy():
-    program = "import sys, evoscene_pipeline.cli; print({'torch', 'ray', 'numpy', 'pyarrow', 'av'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"

@@ -1,7 +1,6 @@
 import json
 import re
 import shutil
-import subprocess
 import sys
 from unittest.mock import Mock
 
@@ -185,8 +184,3 @@ def test_a_mistake_is_one_plain_message(store, tmp_path, arguments, message):
     assert (result.exit_code, result.stderr.count("\n")) == (1, 1)
     assert message in result.stderr
     assert not (tmp_path / "run").exists()
-
-
-def test_help_imports_nothing_heavy():
-    probe = "import sys, evoscene_trainer.cli; sys.exit(bool({'torch', 'numpy', 'pydantic'} & set(sys.modules)))"
-    assert subprocess.run([sys.executable, "-c", probe]).returncode == 0

@@ -1,7 +1,5 @@
 """The real command, driven by the real openpi client."""
 
-import subprocess
-import sys
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -150,8 +148,3 @@ def test_actions_that_are_not_finite_are_never_sent(policy):
         Connection(policy, ServerOptions()).answer(changed())
     with pytest.raises(EvoSceneError, match="not finite"):  # In the warm-up, so it never listens.
         Server(policy, ServerOptions()).run("127.0.0.1", 0)
-
-
-def test_help_imports_nothing_heavy():
-    code = "import sys, evoscene_trainer.policy_cli; print({'numpy', 'torch', 'matplotlib'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -8,12 +8,12 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import Bool
 
+from evoscene_pipeline.config.reading import ARMS
 from evoscene_pipeline.sources.lerobot.meta import Meta
 from evoscene_pipeline.sources.recording import BadInput, Recording, dimensions, numbered, task_from_name
 from evoscene_schemas.format.members import Rows
 from evoscene_schemas.format.robot import Dimension, Kind
 
-ARMS = ("left_arm", "left_gripper", "right_arm", "right_gripper")
 _QUALITY_COLUMNS = ("quality_index", "coarse_quality_index")
 _NOT_INSTRUCTIONS = {"", "null", "none", "qualified", "unqualified"}
 _DATED_NAME = re.compile(r"(.+?)_?\d{8}_\d+")  # Connect_Router_Cables_20250625_002
