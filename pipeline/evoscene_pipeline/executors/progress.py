@@ -28,6 +28,8 @@ class Progress:
             for column in job.missing_columns(shard):
                 self._total[column] += records
         self._bar_columns = [column for column in self._total if column != FRAMES]
+        if not self._bar_columns:  # The job only decodes lost frames again.
+            self._bar_columns = [FRAMES]
         self._restart_stall_timer()
         self._bar = tqdm(
             desc="building",

@@ -60,6 +60,14 @@ def test_a_full_disk_at_any_write_costs_only_the_file_in_hand(source, tmp_path, 
         assert len(finished.items() - stamps(out).items()) <= 1
 
 
+def test_lost_frames_are_decoded_again_without_naming_an_own_teacher(source, out):
+    build(source, out, *SMALL_SHARDS)
+    clean = contents(out)
+    (out / "frames/000/000001.tar").unlink()
+    pipeline("build-teachers", source, "--out", out, "--no-ray")
+    assert contents(out) == clean
+
+
 def test_running_again_does_only_what_is_missing(source, out):
     build(source, out, *SMALL_SHARDS)
     clean, written = contents(out), stamps(out)
