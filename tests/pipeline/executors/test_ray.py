@@ -124,7 +124,9 @@ def test_an_own_teacher_builds_through_a_quiet_private_ray_and_trains_without_th
     result = subprocess.run([*traced, *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     lines = list(filter(str.strip, result.stderr.splitlines()))
-    assert all(re.match(r"\d+ of \d+ shards|Working on 1 node|building: |No frame has", line) for line in lines), lines
+    about_the_data = r"note: |State \(|Action \(|  \d+(-\d+)? "
+    about_the_work = r"\d+ of \d+ shards|Working on 1 node|building: |No frame has"
+    assert [line for line in lines if not re.match(f"{about_the_data}|{about_the_work}", line)] == []
     assert "21/21 frames" in lines[-1] and "frames/s" in lines[-1] and "left" in lines[-1]
     assert not list((tmp_path / "home").iterdir())
     if traced:
