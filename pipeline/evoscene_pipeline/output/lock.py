@@ -17,6 +17,7 @@ from evoscene_schemas.storage.folder import Folder
 LOCK = f"{WORKSPACE}/lock"
 RENEW_SECONDS = 3.0
 LEASE_SECONDS = 30.0  # A lease that was not renewed for this long belongs to a dead writer.
+LOST_LEASE = signal.SIGUSR2  # It stops the main thread. SIGINT would not do, since a job in the background ignores it.
 
 
 def locked(folder: Folder) -> AbstractContextManager[None]:
@@ -58,15 +59,24 @@ def _lease(folder: Folder) -> Generator[None]:
                 without_retries.write(lease, b"")
             else:
                 print(f"Another command took {folder} over while this one could not reach it.", file=sys.stderr)
-                signal.raise_signal(signal.SIGINT)  # Stops the main thread, as Ctrl-C does.
+                signal.raise_signal(LOST_LEASE)
 
     def release(folder: Folder) -> None:
         folder.remove(lease)
 
     folder.write(lease, b"")
-    with folder.afterwards(release), every(RENEW_SECONDS, renew):
+    with _interrupted_by(LOST_LEASE), folder.afterwards(release), every(RENEW_SECONDS, renew):
         _wait_for_other_leases(folder, lease)
         yield
+
+
+@contextmanager
+def _interrupted_by(number: int) -> Generator[None]:
+    old_handler = signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, old_handler)
 
 
 def _wait_for_other_leases(folder: Folder, our_lease: str) -> None:

@@ -1,3 +1,4 @@
+import signal
 import time
 
 import pytest
@@ -30,6 +31,7 @@ def objects(url):
     return {path: sha256(folder.read(path)) for path in folder.list()}
 
 
+@pytest.mark.integration
 def test_a_store_in_s3_equals_a_local_one_and_can_be_repaired_and_published(source, out, hub, tmp_path):
     build(source, tmp_path / "local")
     assert_holds(build(source, out), TAKES)
@@ -43,6 +45,7 @@ def test_a_store_in_s3_equals_a_local_one_and_can_be_repaired_and_published(sour
     assert_holds(open_store("hf://datasets/lab/store"), TAKES)
 
 
+@pytest.mark.integration
 def test_a_live_writer_keeps_others_out_and_a_dead_one_does_not(source, out, monkeypatch):
     monkeypatch.setattr(lock, "RENEW_SECONDS", 0.3)
     with lock.locked(Folder(out)):
@@ -52,7 +55,9 @@ def test_a_live_writer_keeps_others_out_and_a_dead_one_does_not(source, out, mon
     assert_holds(build(source, out), TAKES)
 
 
-def test_a_writer_whose_lease_was_taken_over_is_interrupted(out, monkeypatch, capsys):
+def test_a_writer_whose_lease_was_taken_over_is_interrupted(out, monkeypatch, capsys, request):
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # As in a job that a script has put in the background.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     monkeypatch.setattr(lock, "RENEW_SECONDS", 0.5)
     with pytest.raises(KeyboardInterrupt), lock.locked(Folder(out)):
         for _ in range(300):
