@@ -5,8 +5,10 @@ INSTALLED := .venv/installed-$(VERSION)
 TOOLS := .venv/tools-installed
 UV ?= $(or $(shell command -v uv),.uv/bin/uv)
 INSTALL := $(UV) pip install --quiet --python $(BIN)/python --constraint constraints.txt
+# Without cached bytecode, every process would spend seconds on compiling PyTorch's modules.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow lint closed-loop bench bench-gpu bench-null-gpu
+.PHONY: install demo test test-integration test-slow lint closed-loop bench bench-gpu bench-null-gpu
 
 install: $(INSTALLED)
 
@@ -32,6 +34,9 @@ demo: $(INSTALLED)
 
 test: $(TOOLS)
 	$(BIN)/python -m pytest -n auto --dist loadfile
+
+test-integration: $(TOOLS)
+	$(BIN)/python -m pytest -m 'integration and not slow'
 
 test-slow: $(TOOLS)
 	$(BIN)/python -m pytest -m slow

@@ -18,6 +18,7 @@ CHECKS |= {"learning", "memory-paper", "memory-lora"}
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.integration
 def test_the_gpu_set_runs_and_passes_its_checks_at_a_tiny_size(tmp_path, compiler):
     command = [sys.executable, "-m", "benchmarks", "tiny", "--compiler", compiler, "--out", tmp_path / "rows.json"]
     done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)
@@ -54,5 +55,6 @@ def dies_after_one_row(_rig):
     os._exit(1)
 
 
+@pytest.mark.integration
 def test_a_part_that_dies_keeps_the_rows_that_it_reached():
     assert run_part(f"{__name__}:dies_after_one_row", None, "eager") == ([Row("first", 6, 2, 3, "")], False)

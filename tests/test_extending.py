@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import save_file
 
@@ -32,6 +33,7 @@ np.savez("read", features=store.features("tinted", name, 3), state=sample.state,
 """
 
 
+@pytest.mark.integration
 def test_a_format_a_teacher_and_a_codec_are_each_one_file_and_one_line(tmp_path):
     for package in PACKAGES:
         shutil.copytree(REPOSITORY / package, tmp_path / package)

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="this PyTorch
 
 
 @pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+@pytest.mark.integration
 def test_the_cuda_code_on_a_stand_in_driver(marks):
     arguments = [sys.executable, "-m", "pytest", "-q", "-m", marks, "tests/null_gpu"]
     assert subprocess.run(arguments, cwd=REPOSITORY, env=os.environ | null_gpu.environment()).returncode == 0

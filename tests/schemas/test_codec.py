@@ -74,6 +74,7 @@ def test_encoding_and_decoding_never_read_a_value_back():
     assert codec.decode(codec.encode(torch.empty(2, 3, 16, 100, device="meta"), packing), packing).shape[-1] == 100
 
 
+@pytest.mark.integration
 def test_a_new_codec_needs_only_one_module_and_one_entry(tmp_path):
     package = shutil.copytree(REPOSITORY / "schemas/evoscene_schemas", tmp_path / "evoscene_schemas")
     shutil.copy(package / "codec/bf16.py", package / "codec/fp16.py")

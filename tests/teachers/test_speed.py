@@ -76,6 +76,7 @@ def test_no_value_is_read_back(tiny, name, depth):
     assert teacher(IMAGES, depth=depth).shape == (1, 3, 256, teacher.width)
 
 
+@pytest.mark.integration
 def test_a_smaller_batch_compiles_no_new_graph(tiny):
     """All three teachers in one process, as in a build. A graph break raises, since parts compile with fullgraph."""
     counter = CompileCounterWithBackend("eager")

@@ -113,6 +113,7 @@ def episodes(folder, count):
     return sources.robotwin_classic(folder, [sources.take(14, 20 * number) for number in range(count)])
 
 
+@pytest.mark.integration
 def test_an_own_teacher_builds_through_a_quiet_private_ray_and_trains_without_the_pipeline(tmp_path):
     (tmp_path / "mine.py").write_text(OWN_TEACHER)
     (tmp_path / "home").mkdir()
@@ -143,6 +144,7 @@ def test_an_own_teacher_builds_through_a_quiet_private_ray_and_trains_without_th
 
 
 @pytest.mark.parametrize("plan", ["wd", pytest.param("wwwd" * 5, marks=pytest.mark.slow)])
+@pytest.mark.integration
 def test_killed_workers_and_drivers_leave_the_same_store(plan, tmp_path):
     source, out, chance = episodes(tmp_path / "data", 4 + 3 * len(plan)), tmp_path / "store", random.Random(0)
     build(source, tmp_path / "clean", *SLOW)

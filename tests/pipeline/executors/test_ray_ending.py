@@ -47,6 +47,7 @@ list(parallel.map_in_processes(work, range(2), 1))
 
 
 @pytest.mark.parametrize("whole_group", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.integration
 def test_sigterm_ends_a_build_cleanly(whole_group, tmp_path):
     source, out, log = episodes(tmp_path / "data", 20), tmp_path / "store", tmp_path / "log"
     with started(pipeline_command(source, out, *SLOW), log, start_new_session=True) as driver:

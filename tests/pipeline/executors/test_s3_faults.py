@@ -39,6 +39,7 @@ def s3(tmp_path, monkeypatch, short_pauses):
 
 
 @pytest.mark.parametrize("period", [7, 11, 13])
+@pytest.mark.integration
 def test_a_store_is_built_copied_and_verified_through_faults(period, s3, source, tmp_path, monkeypatch):
     monkeypatch.setattr(folders, "_BLOCK", 4096)  # So that faults also fall in the middle of a tar.
     build(source, tmp_path / "local")

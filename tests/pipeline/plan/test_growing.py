@@ -44,6 +44,7 @@ def fail_at_write(monkeypatch, count):
     monkeypatch.setattr(Folder, "move", limited)
 
 
+@pytest.mark.integration
 def test_a_full_disk_at_any_write_costs_only_the_file_in_hand(source, tmp_path, monkeypatch):
     shards = len(build(source, tmp_path / "clean", *SMALL_SHARDS).manifest.shards)
     assert shards == 4

@@ -199,6 +199,7 @@ def test_2026_zips_with_the_same_folder_inside_add_up_and_count_once(tmp_path):
     assert len(build(tmp_path / "dataset", tmp_path / "again").episodes) == 2
 
 
+@pytest.mark.integration
 def test_a_new_format_is_one_file_and_one_line(tmp_path):
     package = Path(shutil.copytree(Path(evoscene_pipeline.__file__).parent, tmp_path / "evoscene_pipeline"))
     (package / "sources/toy.py").write_text(TOY_FORMAT)

@@ -53,6 +53,7 @@ def video(path, count):
 
 
 @pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.integration
 def test_a_real_dataset_builds_with_no_flags_and_its_size_was_foreseen(name, tmp_path):
     lengths, views, widths, instruction, means = EXPECTED[name]
     flags = ("--stride", 10, "--image-size", 64)

@@ -176,6 +176,7 @@ def test_damage_and_other_peoples_data_are_never_uploaded_or_replaced(hub, sourc
     assert "manifest.json" not in hub.repos[f"datasets/{REPO}"].files
 
 
+@pytest.mark.integration
 def test_datasets_opens_the_published_layout(hub, store, tmp_path):
     pipeline("publish", store, REPO)
     for path, data in hub.repos[f"datasets/{REPO}"].files.items():

@@ -38,6 +38,7 @@ def fail(hub, route, fault, times=None):
 
 @pytest.mark.parametrize("fault", PASSING)
 @pytest.mark.parametrize("route", UPLOAD_ROUTES + DOWNLOAD_ROUTES)
+@pytest.mark.integration
 def test_a_passing_fault_of_xet_is_outlasted(route, fault, hub, store):
     coming = fail(hub, route, fault, times=7)
     pipeline("publish", store, REPO)
@@ -54,6 +55,7 @@ def test_a_rate_limit_of_xet_is_waited_out_for_longer_than_an_outage(route, hub,
 
 @pytest.mark.parametrize(("status", "tries"), [(403, 1), (503, 10)])
 @pytest.mark.parametrize("route", UPLOAD_ROUTES + DOWNLOAD_ROUTES)
+@pytest.mark.integration
 def test_a_lasting_fault_of_xet_is_reported_with_its_status(route, status, tries, hub, store):
     if route in DOWNLOAD_ROUTES:
         pipeline("publish", store, REPO)

@@ -102,6 +102,7 @@ class Lookup(torch.utils.data.Dataset):
         return self.store.features("pi3", "fake/episode0", 2 * position)
 
 
+@pytest.mark.integration
 def test_features_work_in_dataloader_workers(built):
     store = open_store(built[0])
     loaded = torch.cat(list(torch.utils.data.DataLoader(Lookup(store), num_workers=2)))

@@ -28,7 +28,7 @@ def test_an_unknown_dimension_has_no_loss_past_the_end(tmp_path):
     with begun([tmp_path / "store"], tmp_path / "run") as (trainer, batches):
         model, (step, lanes, batch), outputs = trainer.state.model, next(batches), []
         model.policy.expert.action_out_proj.register_forward_hook(lambda _, given, out: outputs.append(out))
-        errors = model(batch, torch.zeros_like(batch.noise.scene[: len(lanes), 0])).errors
+        errors = model(batch, torch.zeros_like(batch.noise.scene[: len(lanes), 0])).losses
     (gradient,) = torch.autograd.grad(errors[0].sum(), outputs[-1])
     real_steps = 3 - step.indices.row[:, lanes].ravel()
     assert (gradient[:, :, 2] != 0).tolist() == (np.arange(6) < real_steps[:, None]).tolist()

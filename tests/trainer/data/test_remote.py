@@ -110,6 +110,7 @@ def test_publishing_and_training_each_outlast_a_minute_of_refusals(statuses, bui
     assert len(ends) == 2 and not hub.blobs
 
 
+@pytest.mark.integration
 def test_from_s3(built, from_disk, quarter, tmp_path):
     with fake_s3(tmp_path) as bucket:
         for path in filter(lambda path: path.is_file(), built.rglob("*")):
@@ -124,6 +125,7 @@ def test_a_slow_folder_fetches_each_tar_about_once_an_epoch(built, from_disk, qu
     assert 2 * SHARDS <= len(fetched) <= 2 * (STEPS * 8 / 10 + 4)
 
 
+@pytest.mark.integration
 def test_each_rank_fetches_only_its_own_lanes_shards(built, tmp_path):
     settings = COMMON | {"data.window": 2, "cache.local_stores": True}
     os.environ["EVOSCENE_CACHE"] = str(tmp_path / "first")

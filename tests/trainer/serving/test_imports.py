@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 # Opens an export, builds its server and answers one request. Then it lists the modules that were loaded.
 SERVE_ONE_REQUEST = """
 import sys
@@ -25,6 +27,7 @@ print(*sys.modules)
 """
 
 
+@pytest.mark.integration
 def test_serving_an_export_imports_no_training_code(exported):
     modules = subprocess.check_output([sys.executable, "-c", SERVE_ONE_REQUEST, exported], text=True).split()
     assert "evoscene_trainer.policy.network" in modules

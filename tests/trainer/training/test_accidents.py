@@ -49,6 +49,7 @@ def damage_held_out(store, run_folder):
     ("seed", "ranks"),
     [pytest.param(s, r, marks=[] if (s, r) in QUICK else pytest.mark.slow) for r in (1, 2) for s in range(30)],
 )
+@pytest.mark.integration
 def test_a_seeded_accident_loses_no_finished_step(store, unbroken, tmp_path, seed, ranks):
     draw, kind, out = random.Random(seed), KINDS[seed % len(KINDS)], tmp_path / "run"
     own = shutil.copytree(store, tmp_path / "store")

@@ -60,6 +60,7 @@ def test_accumulation_gives_the_losses_of_one_batch(mixed, alone, tmp_path, micr
     assert_same(run(mixed, tmp_path / "run", STEPS, SETTINGS | {"batch.micro_lanes": micro_lanes}), metrics(alone))
 
 
+@pytest.mark.integration
 def test_two_fsdp_ranks_give_the_losses_of_one_process(alone, sharded):
     assert_same(metrics(sharded[0]), metrics(alone))
 
@@ -82,6 +83,7 @@ def test_two_ranks_continue_as_one(mixed, sharded, tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.integration
 def test_one_rank_continues_as_several_on_the_same_samples(mixed, alone, tmp_path, ranks):
     """A signal to one rank stops and saves them all. Of four ranks, the last has no lane."""
     out = halfway(alone, tmp_path / "run")
@@ -104,6 +106,7 @@ def test_two_ranks_killed_while_saving_continue_bit_for_bit(mixed, sharded, tmp_
     assert losses(metrics(tmp_path / "run")) == losses(metrics(sharded[0]))
 
 
+@pytest.mark.integration
 def test_two_ranks_each_hold_the_frozen_weights_whole_and_save_them_once(mixed, tmp_path):
     settings = SETTINGS | seeded_checkpoint(tmp_path / "weights") | {"lora.rank": 4}
     run(mixed, tmp_path / "run", 1, settings)

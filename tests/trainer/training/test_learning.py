@@ -20,6 +20,7 @@ REMEMBERING = {
 }
 
 
+@pytest.mark.integration
 def test_a_tiny_model_overfits_and_sampling_returns_the_actions_in_the_robots_units(tmp_path):
     episode = random_episode(8, views=1, state_width=3, action_width=3)
     episode.action[:] = 100 + 50 * episode.action

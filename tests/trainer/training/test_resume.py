@@ -51,6 +51,7 @@ def contents(folder):
         pytest.param("write:1", "step-000002.partial", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.integration
 def test_a_run_killed_with_signal_9_continues_bit_for_bit(mixed, unbroken, tmp_path, moment, left):
     out = tmp_path / "run"
     launch(mixed, out, STEPS, SETTINGS, expect=-signal.SIGKILL, KILL_AT=moment)

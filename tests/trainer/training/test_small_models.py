@@ -43,7 +43,7 @@ def test_muon_leaves_all_as_it_was_after_a_step_that_is_not_finite_and_needs_one
     muon.step([weight], [mean], torch.full((1, 32, 32), torch.nan), 0.1, OptimizerConfig(), torch.tensor(False))
     assert (weight == 1).all() and (mean == 1).all()
     with pytest.raises(EvoSceneError, match="one device"):
-        ShardedOptimizer({}, OptimizerConfig(muon=True), DistContext(CPU.device, count=2), 0)
+        ShardedOptimizer({}, OptimizerConfig(muon=True), DistContext(CPU.device, world_size=2), 0)
 
 
 def test_a_clean_head_is_trained_on_the_actions_at_the_times_that_sampling_visits(store, tmp_path):

@@ -66,6 +66,7 @@ def test_weights_sizes_and_statistics_are_taken(store, source, tmp_path, origin,
     assert len(run([store], tmp_path / "new", 2, settings)) == 2
 
 
+@pytest.mark.integration
 def test_two_ranks_start_as_one_does_and_leave_weights_for_one(store, source, tmp_path):
     settings = {"init.weights": str(source / "run")}
     launch([store], tmp_path / "two", 2, settings, ranks=2)

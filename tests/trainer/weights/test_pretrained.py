@@ -163,6 +163,7 @@ def test_lora_trains_adapters_and_expert_and_resumes_without_the_base_weights(st
     assert torch.equal(restored, saved["policy.layers.1.mlp.up_proj.lora_B.default.weight"])
 
 
+@pytest.mark.integration
 def test_the_default_hub_ids_load_offline_from_the_cache(store, tmp_path):
     """The cache holds just the files that docs/reproducing.md downloads."""
     seeded_checkpoint(tmp_path / "weights")
