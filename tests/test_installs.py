@@ -14,7 +14,7 @@ from testkit.commands import build, command
 from testkit.paths import REPOSITORY
 from testkit.teachers import write_checkpoints
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 CONSTRAINTS = f"--constraint {REPOSITORY / 'constraints.txt'}"
 UV = f"{command('uv')} pip install --python venv/bin/python"
 

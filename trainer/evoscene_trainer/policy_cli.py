@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from evoscene_schemas.commands import StrictCommand
-from evoscene_schemas.errors import plain_errors
+from evoscene_schemas.errors import EvoSceneError, plain_errors
 
 app = typer.Typer(
     help="Export, serve and evaluate a trained policy.",
@@ -35,6 +35,8 @@ def export(
     from evoscene_trainer.serving.export import export_run, push_to_hub
 
     with plain_errors():
+        if public and not push:
+            raise EvoSceneError("--public is for an upload. Add --push OWNER/NAME, or leave it out.")
         exported = export_run(run, out, step)
         print(f"Exported step {exported.step} of {run} to {out}.")
         planned = exported.planned_steps

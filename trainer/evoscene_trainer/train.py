@@ -28,6 +28,7 @@ from evoscene_trainer.policy.prompt import padded_length
 from evoscene_trainer.runs import checkpoint
 from evoscene_trainer.runs.folder import RunFolder
 from evoscene_trainer.runs.record import Position, RunRecord
+from evoscene_trainer.runs.scores import CRITERION, Score, read_scores
 from evoscene_trainer.training import startup, stopping
 from evoscene_trainer.training.memory import fit_to_device
 from evoscene_trainer.training.model import initialise
@@ -113,6 +114,9 @@ class Trainer:
     def _take_steps(self, batches: Iterator[MicroBatch], caught: Collection[int]) -> int:
         config = self.config
         has_held_out = self.corpus.chunks(held_out=True) > 0
+        if has_held_out and self._missed_validation():
+            self.validate(self.start_step, has_held_out)
+            self._metrics.restart()
         for step in range(self.start_step + 1, self.total_steps + 1):
             result, stop_signal = self._take_step(step, batches, caught)
             is_last = step == self.total_steps
@@ -169,7 +173,9 @@ class Trainer:
             held_out_steps = plan_steps(self.corpus, self.config, self.tokenizer, held_out=True)
             result = self.state.validate(held_out_steps, read_errors)
             if self._log and np.isfinite(result.sums).all():
-                self._log.add_validation(self._metrics.validation_line(result))
+                figures = self._metrics.validation_line(result)
+                self._log.add_validation(figures, step)
+                self._saver.add_score(Score(step=step, loss=figures[CRITERION], batches=self.config.validation.batches))
             elif self._log:
                 tell(f"warning: The validation of step {step} failed or is not finite. Training goes on without it.")
         if "3d" in self.record.teachers:
@@ -234,14 +240,14 @@ class Trainer:
         with self.ranks.sync_errors():
             if self.ranks.is_main and self.start_step < self.total_steps:
                 checkpoint.sweep(self.folder)
-                self.folder.write(self.record, None if self.start_step else self.tokenizer)
+                if not self.start_step:  # A run that continues records its new settings with its next checkpoint.
+                    self.folder.write(self.record, self.tokenizer)
 
     def _open_outputs(self, stack: ExitStack) -> None:
         self._log: Log | None = None
         if self.ranks.is_main:
             self._log = stack.enter_context(closing(Log(self.folder, self.record, self.start_step, self.total_steps)))
-        best_step = self._log.best_step if self._log else lambda: None
-        self._saver = checkpoint.Saver(self.folder, self.record, self.ranks, best_step)
+        self._saver = checkpoint.Saver(self.folder, self.record, self.ranks)
         epoch_chunks = self.corpus.chunks(held_out=False)
         self._metrics = Metrics(self.record, FlopCounter(self.state.model), self.ranks, epoch_chunks)
 
@@ -255,6 +261,12 @@ class Trainer:
             steps = stack.enter_context(closing(prefetched))
         batches = self.loader.stream(steps, self.config.data.colour_jitter, self._read_errors)
         return stack.enter_context(closing(batches))
+
+    def _missed_validation(self) -> bool:
+        """Tells whether the run was stopped between saving a step and validating it."""
+        was_due = self.start_step > 0 and self.start_step % self.config.validation.every == 0
+        scored_steps = [score.step for score in read_scores(self.folder)]
+        return self.ranks.from_main(was_due and self.start_step not in scored_steps)
 
     def _save_last_sound_step(self) -> None:
         result = self._last_sound

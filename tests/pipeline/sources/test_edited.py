@@ -121,6 +121,7 @@ def sound(tmp_path_factory):
     return [sources.lerobot_v2(folder / "v2", TAKES), sources.lerobot_v3(folder / "v3", TAKES, per_file=(2,))]
 
 
+@pytest.mark.integration
 @settings(max_examples=120)
 @given(st.integers(0, 1), st.lists(st.sampled_from(EDITS), min_size=1, max_size=3), st.integers(0, 999))
 def test_an_edited_dataset_gives_the_right_samples_or_is_refused(sound, version, edits, seed):

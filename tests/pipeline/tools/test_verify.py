@@ -34,6 +34,7 @@ def everything(store, episode, t):
     return sample.images, sample.state, sample.actions, sample.targets, torch.tensor(list(sample.instruction.encode()))
 
 
+@pytest.mark.integration
 def test_200_random_faults_are_all_caught_and_none_gives_a_wrong_sample(store):
     clean = open_store(store)
     truth = {(e.name, t): everything(clean, e.name, t) for e in clean.episodes for t in range(e.length)}

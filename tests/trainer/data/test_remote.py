@@ -56,6 +56,7 @@ def quarter(built, tmp_path, monkeypatch):
     assert limit / 2 < max(sizes) <= limit
 
 
+@pytest.mark.integration
 def test_from_the_hub_through_faults_with_a_resume_and_a_later_upload(hub, built, from_disk, quarter, tmp_path, capsys):
     pipeline("publish", built, "lab/store")
     # Each request fails the first time. A fixed rhythm could meet every try of a download, which makes several.

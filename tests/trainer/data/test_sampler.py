@@ -2,7 +2,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from evoscene_trainer.data.sampler import LaneSampler, Starts
@@ -47,7 +47,6 @@ def play(lanes, steps):
     return chains
 
 
-@settings(max_examples=150)
 @given(st.lists(EPISODES, min_size=1, max_size=2), SIZES)
 def test_every_usable_start_is_dealt_once_per_epoch_in_whole_chains(stores, sizes):
     assume(any(any(map(any, episodes)) for episodes in stores))

@@ -88,7 +88,7 @@ def test_training_episodes_are_known_renamed_trimmed_and_through_later_training(
     assert evaluate(exported, tmp_path / "other", tmp_path / "out")[0]["episodes"] == names[::2]
 
     write_store(tmp_path / "more", others[:1], key_frames=KEY_FRAMES)
-    run([tmp_path / "more"], tmp_path / "next", 1, {"init.weights": str(exported)})
+    run([tmp_path / "more"], tmp_path / "next", 1, {"init.weights": str(exported), "data.state": "action"})
     report, _ = evaluate(tmp_path / "next", tmp_path / "other", tmp_path / "out", "--step", "1")
     assert (report["episodes"], report["step"]) == (names[2::2], 1)
 

@@ -6,6 +6,7 @@ import shutil
 import signal
 from functools import cache
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -32,7 +33,10 @@ def unbroken(store, tmp_path_factory):
     @cache
     def on(ranks):
         out = tmp_path_factory.mktemp("unbroken") / "run"
-        launch([store], out, STEPS, SETTINGS, ranks)
+        if ranks == 1:
+            run([store], out, STEPS, SETTINGS)
+        else:
+            launch([store], out, STEPS, SETTINGS, ranks)
         return out
 
     return on
@@ -129,7 +133,7 @@ def test_whoever_may_read_the_run_may_read_its_weights(unbroken):
 
 
 def test_the_best_checkpoint_and_one_in_use_are_not_pruned(store, tmp_path, monkeypatch):
-    validate, scores = TrainState.validate, iter([5, 1, 4, 3, 2, 6, 7])
+    validate, scores = TrainState.validate, iter([5, 1, 4, 3, 2, 6, 7, 8, 9])
 
     def scripted(*arguments):
         result = validate(*arguments)
@@ -141,6 +145,7 @@ def test_the_best_checkpoint_and_one_in_use_are_not_pruned(store, tmp_path, monk
     run([store], out, 4, settings)
     folder = RunFolder(out)
     assert folder.saved_steps() == [2, 4]
+    folder.metrics.unlink()
     with held(folder.checkpoint(4)):
         run([store], out, 6, settings)
     assert folder.saved_steps() == [2, 4, 6]
@@ -151,3 +156,46 @@ def test_the_best_checkpoint_and_one_in_use_are_not_pruned(store, tmp_path, monk
         export_run(out, tmp_path / "gone", "3")
     run([store], out, 7, settings)
     assert folder.saved_steps() == [2, 7]
+    run([store], out, 9, settings | {"validation.batches": 2})
+    assert folder.saved_steps() == [2, 8, 9]
+    assert export_run(out, tmp_path / "comparable", "best").step == 8
+
+
+def test_a_validation_that_a_signal_prevented_is_made_up_for(store, unbroken, tmp_path):
+    out = shutil.copytree(unbroken(1), tmp_path / "run")
+    (out / "checkpoints/step-000014/score.json").unlink()
+    run([store], out, STEPS + 1, SETTINGS)
+    score = json.loads((out / "checkpoints/step-000014/score.json").read_text())
+    assert score["loss"] == metrics(unbroken(1))[-1]["val/loss/act_fm"]
+
+
+def test_a_checkpoint_is_taken_only_from_its_place_in_its_run(unbroken, tmp_path):
+    out = shutil.copytree(unbroken(1), tmp_path / "run")
+    for place in (out / "checkpoints/best", out / "keep/step-000014", tmp_path / "saved"):
+        shutil.copytree(out / "checkpoints/step-000010", place)
+        with pytest.raises(EvoSceneError, match="outside its place in a run"):
+            export_run(place, tmp_path / "policy")
+    (out / "checkpoints").rename(tmp_path / "disk")
+    (out / "checkpoints").symlink_to(tmp_path / "disk")
+    assert export_run(out / "checkpoints/step-000010", tmp_path / "policy").step == 10
+    (out / "checkpoints/step-000099").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(EvoSceneError, match=r"step-000099/checkpoint\.json is damaged"):
+        export_run(out, tmp_path / "newest")
+
+
+def test_checkpoints_that_were_moved_or_renamed_stop_no_run(store, unbroken, tmp_path):
+    out = shutil.copytree(unbroken(1), tmp_path / "run")
+    (out / "checkpoints/step-000010").rename(tmp_path / "archive")
+    (out / "checkpoints/step-000010").symlink_to(tmp_path / "archive")
+    (out / "checkpoints/step-2").mkdir()
+    (out / "checkpoints/step-000003").symlink_to(tmp_path / "unmounted")
+    assert run([store], out, STEPS + 2, SETTINGS | {"checkpoint.every": 1})[-1]["step"] == STEPS + 2
+    assert (tmp_path / "archive/rank-0000.safetensors").exists()
+
+
+def test_a_first_step_that_fails_leaves_the_plan_as_it_was(store, unbroken, tmp_path, monkeypatch):
+    out = shutil.copytree(unbroken(1), tmp_path / "run")
+    monkeypatch.setattr(Objective, "forward", Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(EvoSceneError, match="out of memory"):
+        run([store], out, 5000, SETTINGS)
+    assert (out / "run.json").read_bytes() == (unbroken(1) / "run.json").read_bytes()

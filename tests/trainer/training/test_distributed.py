@@ -65,6 +65,7 @@ def test_two_fsdp_ranks_give_the_losses_of_one_process(alone, sharded):
     assert_same(metrics(sharded[0]), metrics(alone))
 
 
+@pytest.mark.integration
 def test_each_unit_is_gathered_once_per_step_and_reduced_once_per_micro_batch(sharded):
     units, micro_batches, validations = 2 + 1 + 2 + 1, 2, 2  # Vision blocks, the embedding, layers and the root.
     for seen in sharded[1]:
@@ -78,6 +79,7 @@ def halfway(source, out):
     return out
 
 
+@pytest.mark.integration
 def test_two_ranks_continue_as_one(mixed, sharded, tmp_path):
     assert_same(run(mixed, halfway(sharded[0], tmp_path / "run"), STEPS, SETTINGS), metrics(sharded[0]))
 

@@ -11,6 +11,8 @@ import xxhash
 from jaxtyping import Float, UInt64
 
 from evoscene_schemas.errors import EvoSceneError
+from evoscene_schemas.reader.store import Store
+from evoscene_trainer.runs.record import TrainedOn
 
 FEWEST_TO_HOLD_OUT = 5  # With fewer episodes, a small share rounds down to none.
 SHARED_STEPS = 0.5  # Two episodes are one recording if this share of the shorter one's steps are the same.
@@ -74,6 +76,17 @@ class Episodes:
             if hits and np.unique_counts(np.concatenate(hits)).counts.max() >= SHARED_STEPS * MARKS:
                 names.add(name)
         return names
+
+
+def marked_episodes(store: Store, trained_on: TrainedOn) -> set[str]:
+    """Names the store's episodes that a run was trained on, as far as that run left marks."""
+    signals = {*trained_on.state, *trained_on.action}
+    if not trained_on.marks or not signals <= store.robot.signals.keys():
+        return set()
+    index = store.index
+    spans = {episode.name: index.rows_of(episode) for episode in store.episodes}
+    episodes = Episodes(spans, (), index.signals(trained_on.state), index.signals(trained_on.action))
+    return episodes.marked(trained_on.marks)
 
 
 def hold_out(stores: Sequence[Episodes], share: float) -> list[tuple[str, ...]]:

@@ -90,11 +90,6 @@ class StoreData:
         declared = [name for name in self.spans if source_splits and self.store.episode(name).held_out]
         return Episodes(self.spans, declared, self.state, self.action)
 
-    def held_out_episodes(self) -> Episodes:
-        """Returns the episodes that `split` has set aside."""
-        spans = {name: self.spans[name] for name in self.pin.held_out}
-        return Episodes(spans, (), self.state, self.action)
-
     def split(self, held_out: tuple[str, ...], marks: str | None) -> None:
         """Sets these episodes aside for validation. That completes what the run reads, which `pin` then records."""
         # Validation is short, so it keeps to the chains on the stride, which have all five terms.

@@ -12,7 +12,7 @@ from evoscene_schemas.format.members import phrasings
 from evoscene_schemas.format.mixing import Description, meaning_conflict, rate_conflict
 from evoscene_schemas.format.robot import Dimension
 from evoscene_schemas.reader.store import Store
-from evoscene_trainer.data.split import Episodes
+from evoscene_trainer.data.split import marked_episodes
 from evoscene_trainer.policy.normalisation import Vector
 from evoscene_trainer.policy.spec import PolicySpec
 from evoscene_trainer.runs.record import TrainedOn, name_hash
@@ -56,14 +56,12 @@ class ReplayData:
     def trained_episodes(self, trained_on: Sequence[TrainedOn]) -> set[str]:
         """Names the episodes that the policy was trained on, whatever their names and shards were then."""
         store = self._store
-        rows = {episode.name: store.index.rows_of(episode) for episode in store.episodes}
-        episodes = Episodes(rows, (), self._states, self._actions)
         names: set[str] = set()
         for trained in trained_on:
             if trained.marks is None:
                 names.update(_trained_episodes_by_shard(store, trained))
             else:
-                names.update(episodes.marked(trained.marks))
+                names.update(marked_episodes(store, trained))
         return names
 
     def starts(self, episode: Episode) -> Iterator[ChunkStart]:

@@ -3,19 +3,20 @@
 import json
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 
 from PIL import Image
 from tqdm import tqdm
 
 from evoscene_trainer.distributed import tell
+from evoscene_trainer.monitoring.metrics import Line
 from evoscene_trainer.monitoring.trackers import TensorBoard, Tracker
 from evoscene_trainer.objective.batch import TERMS
 from evoscene_trainer.runs.files import write_whole
 from evoscene_trainer.runs.folder import RunFolder
-from evoscene_trainer.runs.history import CRITERION, Line, best_line, read_lines
 from evoscene_trainer.runs.record import RunRecord
+from evoscene_trainer.runs.scores import CRITERION, best_scores
 
 LOGGED_GAP_SECONDS = 60  # Between two drawings of the bar, when it goes to a file.
 
@@ -30,7 +31,7 @@ class Log:
         self._stack = ExitStack()
         self._warned_of: set[str] = set()
         # The steps after the checkpoint are about to be done again.
-        self._lines = [line for line in read_lines(folder) if line["step"] <= start_step]
+        self._lines = [line for line in _read_lines(folder) if line["step"] <= start_step]
         self._file_size: int | None = None  # Known only while the file holds just these lines.
         self._update_file()
 
@@ -56,8 +57,10 @@ class Log:
             self._bar.set_postfix(loss=f"{line['loss']:.4f}", refresh=False)
             self._bar.update(line["step"] - self._bar.n)
 
-    def add_validation(self, figures: Line) -> None:
-        """Adds a validation's figures to the last line, and prints them."""
+    def add_validation(self, figures: Line, step: int) -> None:
+        """Adds a validation's figures to the line of its step, and prints them."""
+        if not self._lines or self._lines[-1]["step"] != step:  # The file was lost.
+            self._lines.append({"step": step})
         line = self._lines[-1]
         line.update(figures)
         self._file_size = None
@@ -74,11 +77,6 @@ class Log:
         self._folder.pictures.mkdir(exist_ok=True)
         picture.save(self._folder.pictures / f"step-{step:06d}.png")
 
-    def best_step(self) -> int | None:
-        """Returns the step of the checkpoint that validated best."""
-        best = best_line(self._lines, self._folder.saved_steps())
-        return best["step"] if best else None
-
     def print_summary(self) -> None:
         """Prints how far this start has come, and which checkpoint is best."""
         last = self._lines[-1]
@@ -87,9 +85,10 @@ class Log:
             f"Trained steps {self._start_step + 1} to {last['step']} in {duration}, and has seen the data "
             f"{last['epoch']:.3g} times. Training: {_describe_losses(last, 'loss')}."
         )
-        best = best_line(self._lines, self._folder.saved_steps())
-        if best:
-            tell(f"Best by {CRITERION}, at {best[CRITERION]:.4g}: {self._folder.checkpoint(best['step'])}")
+        scores = best_scores(self._folder)
+        if scores:
+            best = scores[-1]
+            tell(f"Best by {CRITERION}, at {best.loss:.4g}: {self._folder.checkpoint(best.step)}")
 
     def close(self) -> None:
         """Tries once more to write any lines that are missing, and closes the trackers."""
@@ -126,6 +125,15 @@ class Log:
             else:
                 write_whole(path, "".join(json.dumps(line) + "\n" for line in self._lines))
             self._file_size = path.stat().st_size
+
+
+def _read_lines(folder: RunFolder) -> list[Line]:
+    texts = folder.metrics.read_bytes().splitlines() if folder.metrics.is_file() else []
+    lines = []
+    for text in texts:
+        with suppress(ValueError):  # A kill may have cut the last one.
+            lines.append(json.loads(text))
+    return lines
 
 
 def _describe_losses(line: Line, name: str) -> str:

@@ -2,6 +2,7 @@
 
 import resource
 import time
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,9 +11,10 @@ from jaxtyping import Float
 from evoscene_trainer.distributed import DistContext
 from evoscene_trainer.monitoring.flops import FlopCounter, peak_flops
 from evoscene_trainer.objective.batch import TERMS
-from evoscene_trainer.runs.history import Line
 from evoscene_trainer.runs.record import RunRecord
 from evoscene_trainer.training.state import StepResult, ValidationResult
+
+Line = dict[str, Any]  # One line of metrics.jsonl.
 
 
 class Metrics:

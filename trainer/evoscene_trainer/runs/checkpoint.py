@@ -6,7 +6,7 @@ rows that it needs. torch.distributed.checkpoint is not used because its metadat
 
 import fcntl
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,10 +19,11 @@ from torch import Tensor
 
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.format.record import Name, Record
-from evoscene_trainer.distributed import DistContext
+from evoscene_trainer.distributed import DistContext, tell
 from evoscene_trainer.runs.files import PARTIAL, file_checksum, flush, read_checked_json, write_checked_json
 from evoscene_trainer.runs.folder import RunFolder
 from evoscene_trainer.runs.record import Position, RunRecord
+from evoscene_trainer.runs.scores import Score, best_scores, write_score
 from evoscene_trainer.runs.tensors import Tensors
 
 MANIFEST = "checkpoint.json"
@@ -99,20 +100,20 @@ def held(checkpoint: Path) -> Iterator[None]:
 def sweep(folder: RunFolder) -> None:
     """Deletes the checkpoints that are half written or half deleted."""
     for path in folder.checkpoints.glob(f"*{PARTIAL}"):
-        shutil.rmtree(path)
+        with _or_warn(f"{path} could not be deleted"):
+            if path.is_symlink():
+                path.unlink()  # Whoever moved the checkpoint elsewhere means to keep it.
+            else:
+                shutil.rmtree(path)
 
 
 class Saver:
     """Copies the state to the host, and writes it while training goes on. One save is in flight at a time."""
 
-    def __init__(
-        self, folder: RunFolder, record: RunRecord, ranks: DistContext, best_step: Callable[[], int | None]
-    ) -> None:
-        """`best_step` names the checkpoint that is never pruned."""
+    def __init__(self, folder: RunFolder, record: RunRecord, ranks: DistContext) -> None:
         self._folder = folder
         self._record = record
         self._ranks = ranks
-        self._best_step = best_step
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
@@ -122,7 +123,11 @@ class Saver:
         copies = {}
         for key, shard in shards.items():
             copies[key] = shard.values[shard.saved].to("cpu", copy=True, memory_format=torch.contiguous_format)
-        self._writing = self._thread.submit(self._write, step, position, copies, self._best_step())
+        self._writing = self._thread.submit(self._write, step, position, copies)
+
+    def add_score(self, score: Score) -> None:
+        """Records a validation's score, once the checkpoint of its step has been written."""
+        self._thread.submit(self._write_score, score)
 
     def wait(self) -> None:
         """Waits for the save in flight, and raises if it has failed."""
@@ -130,13 +135,14 @@ class Saver:
         self._writing = None
         if writing:
             writing.result()
+        self._thread.submit(lambda: None).result()  # Scores are written by the same thread.
 
     @property
     def has_failed(self) -> bool:
         """Tells without waiting, so that a failure can stop the run now and not a whole interval later."""
         return self._writing is not None and self._writing.done() and self._writing.exception() is not None
 
-    def _write(self, step: int, position: Position, tensors: dict[str, Tensor], best_step: int | None) -> None:
+    def _write(self, step: int, position: Position, tensors: dict[str, Tensor]) -> None:
         ranks = self._ranks
         partial = self._folder.checkpoint(step).with_suffix(PARTIAL)
         name = f"rank-{ranks.rank:04d}"
@@ -149,7 +155,7 @@ class Saver:
         with ranks.sync_errors():
             if ranks.is_main:
                 self._commit(manifest, partial)
-                self._prune(best_step)
+                self._prune()
 
     def _commit(self, manifest: CheckpointManifest, partial: Path) -> None:
         folder = self._folder
@@ -161,11 +167,26 @@ class Saver:
         flush(folder.checkpoints)
         folder.write(self._record.replace(saved=True))
 
-    def _prune(self, best_step: int | None) -> None:
+    def _write_score(self, score: Score) -> None:
+        with _or_warn(f"The score of step {score.step} could not be recorded"):
+            write_score(self._folder, score)
+
+    def _prune(self) -> None:
+        best_steps = {score.step for score in best_scores(self._folder)}
         for step in self._folder.saved_steps()[: -self._record.config.checkpoint.keep]:
-            if step != best_step:
-                _discard_unless_held(self._folder.checkpoint(step))
+            if step not in best_steps:
+                with _or_warn(f"The checkpoint of step {step} could not be pruned"):
+                    _discard_unless_held(self._folder.checkpoint(step))
         sweep(self._folder)
+
+
+@contextmanager
+def _or_warn(failure: str) -> Iterator[None]:
+    """For housekeeping, which must never stop a run."""
+    try:
+        yield
+    except OSError as error:
+        tell(f"warning: {failure} ({error}).")
 
 
 def _write_tensors(tensors: dict[str, Tensor], file: Path, step: int) -> None:

@@ -67,7 +67,7 @@ class RunFolder:
         steps = []
         for path in self.checkpoints.glob(f"{CHECKPOINT_PREFIX}*"):
             number = path.name.removeprefix(CHECKPOINT_PREFIX)
-            if number.isdecimal():
+            if number.isdecimal() and path == self.checkpoint(int(number)):
                 steps.append(int(number))
         return sorted(steps)
 

@@ -33,6 +33,9 @@ class TrainedOn(Record):
     shards: tuple[str, ...]  # The start of each frames tar's SHA-256.
     held_out: tuple[str, ...]  # By `name_hash`.
     marks: str | None = None
+    # The signals that the marks were made from. A later run may train on others.
+    state: tuple[str, ...] = ()
+    action: tuple[str, ...] = ()
 
 
 class Ancestry(Record):
@@ -65,8 +68,14 @@ class RunRecord(Record):
         """The stores of this run, and of the runs that its weights come from."""
         stores = list(self.ancestry.stores)
         for pin in self.stores:
-            held_out = tuple(map(name_hash, pin.held_out))
-            stores.append(TrainedOn(shards=pin.shards[FRAMES], held_out=held_out, marks=pin.marks))
+            trained_on = TrainedOn(
+                shards=pin.shards[FRAMES],
+                held_out=tuple(map(name_hash, pin.held_out)),
+                marks=pin.marks,
+                state=self.policy.state.signals,
+                action=self.policy.action.signals,
+            )
+            stores.append(trained_on)
         return tuple(dict.fromkeys(stores))
 
     @property

@@ -18,9 +18,9 @@ from evoscene_trainer.policy.inference import WITHOUT_COMPILER, Engine, FusedEng
 from evoscene_trainer.policy.network import PolicyNetwork
 from evoscene_trainer.policy.policy import Policy
 from evoscene_trainer.policy.prompt import parse_tokenizer
+from evoscene_trainer.runs.choosing import is_run_or_checkpoint
 from evoscene_trainer.runs.export_format import FILES, TOKENIZER, WEIGHTS, Training, misfit, read_export
 from evoscene_trainer.runs.fetching import fetch
-from evoscene_trainer.runs.history import is_run_or_checkpoint
 
 if TYPE_CHECKING:
     from evoscene_trainer.training.model import Trained

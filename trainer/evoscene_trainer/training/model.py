@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from evoscene_trainer.distributed import DistContext
 from evoscene_trainer.objective.objective import Objective
 from evoscene_trainer.runs.checkpoint import read_rows
-from evoscene_trainer.runs.history import chosen_checkpoint
+from evoscene_trainer.runs.choosing import chosen_checkpoint
 from evoscene_trainer.runs.record import RunRecord
 from evoscene_trainer.training.parallelize import local_shards, shard
 from evoscene_trainer.weights.lora import add_adapters

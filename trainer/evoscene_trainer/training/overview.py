@@ -4,6 +4,7 @@ from itertools import zip_longest
 
 from evoscene_schemas.text import listing
 from evoscene_trainer.data.corpus import Corpus
+from evoscene_trainer.data.split import marked_episodes
 from evoscene_trainer.data.statistics import KeptScales
 from evoscene_trainer.policy.spec import PolicySpec
 from evoscene_trainer.runs.record import RunRecord
@@ -104,10 +105,8 @@ def _compared_facts(spec: PolicySpec) -> dict[str, object]:
 def _held_out_but_trained_on(corpus: Corpus, origin: OwnWeights) -> list[str]:
     names = []
     for source in corpus.sources:
-        held_out = source.held_out_episodes()
-        leaked: set[str] = set()
+        trained: set[str] = set()
         for trained_on in origin.ancestry.stores:
-            if trained_on.marks:
-                leaked |= held_out.marked(trained_on.marks)
-        names += sorted(leaked)
+            trained |= marked_episodes(source.store, trained_on)
+        names += sorted(trained.intersection(source.pin.held_out))
     return names

@@ -18,9 +18,9 @@ from evoscene_trainer.policy.prompt import byte_tokenizer
 from evoscene_trainer.policy.spec import PolicySpec
 from evoscene_trainer.runs import export_format as export
 from evoscene_trainer.runs.checkpoint import saved_tensors
+from evoscene_trainer.runs.choosing import chosen_checkpoint, is_run_or_checkpoint
 from evoscene_trainer.runs.fetching import fetch
 from evoscene_trainer.runs.folder import tokenizer_checksum
-from evoscene_trainer.runs.history import chosen_checkpoint, is_run_or_checkpoint
 from evoscene_trainer.runs.model_card import says_non_commercial
 from evoscene_trainer.runs.record import Ancestry
 from evoscene_trainer.runs.tensors import Tensors

@@ -180,11 +180,11 @@ def summarise(names: Iterable[str]) -> str:
     groups: dict[str, list[str]] = {}
     for name in names:
         levels = 3 if name.startswith("policy.") else 1
-        module = ".".join(name.split(".")[:levels])
+        module = "LoRA's adapters" if ".lora_" in name else ".".join(name.split(".")[:levels]) + ".*"
         groups.setdefault(module, []).append(name)
     parts = []
     for module, members in groups.items():
-        parts += members if len(members) <= 2 else [f"{module}.* ({len(members)})"]
+        parts += members if len(members) <= 2 else [f"{module} ({len(members)})"]
     return ", ".join(parts)
 
 

@@ -1,20 +1,16 @@
-"""A run's metrics.jsonl, and the checkpoint that a user means by a path, a step or `best`."""
+"""Finds the checkpoint that a user means by a path, a step or `best`."""
 
-import json
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_trainer.distributed import DistContext
 from evoscene_trainer.runs.checkpoint import MANIFEST, CheckpointManifest, held, open_checkpoint
-from evoscene_trainer.runs.folder import CHECKPOINT_PREFIX, RECORD, RunFolder
+from evoscene_trainer.runs.folder import RECORD, RunFolder
 from evoscene_trainer.runs.record import RunRecord
-
-Line = dict[str, Any]
-# The one term that every method has. The others' targets move as the model learns.
-CRITERION = "val/loss/act_fm"
+from evoscene_trainer.runs.scores import best_scores
 
 
 class Chosen(NamedTuple):
@@ -25,23 +21,8 @@ class Chosen(NamedTuple):
     manifest: CheckpointManifest
 
 
-def read_lines(folder: RunFolder) -> list[Line]:
-    """Reads the whole lines of metrics.jsonl."""
-    texts = folder.metrics.read_bytes().splitlines() if folder.metrics.is_file() else []
-    lines = []
-    for text in texts:
-        with suppress(ValueError):  # A kill may have cut the last one.
-            lines.append(json.loads(text))
-    return lines
-
-
-def best_line(lines: Iterable[Line], steps: Collection[int]) -> Line | None:
-    """Returns the line with the best validation among these steps. Of two equals, it takes the later."""
-    judged = [line for line in lines if line["step"] in steps and line.get(CRITERION) is not None]
-    return min(judged, key=lambda line: (line[CRITERION], -line["step"]), default=None)
-
-
 def is_run_or_checkpoint(path: Path) -> bool:
+    """Tells whether a path is a run's folder or one of its checkpoints."""
     return (path / RECORD).exists() or (path / MANIFEST).exists()
 
 
@@ -55,8 +36,7 @@ def chosen_checkpoint(path: Path, step: str | None, ranks: DistContext) -> Itera
     if (path / MANIFEST).exists():
         if step:
             raise EvoSceneError(f"{path} is one checkpoint already. Leave out --step, or give its run.")
-        step = path.resolve().name.removeprefix(CHECKPOINT_PREFIX)
-        path = path.resolve().parent.parent
+        path, step = _run_and_step(path)
     folder = RunFolder(path)
     record = folder.read() if (path / RECORD).exists() else None
     if record is None:
@@ -70,12 +50,25 @@ def chosen_checkpoint(path: Path, step: str | None, ranks: DistContext) -> Itera
         yield Chosen(folder, record, manifest)
 
 
+def _run_and_step(checkpoint: Path) -> tuple[Path, str]:
+    """Finds the run that lists this very folder. Either the path or the run's `checkpoints` may be a link."""
+    for path in (checkpoint.absolute(), checkpoint.resolve()):
+        folder = RunFolder(path.parent.parent)
+        for step in folder.saved_steps():
+            if folder.checkpoint(step).resolve() == checkpoint.resolve():
+                return folder.path, str(step)
+    raise EvoSceneError(
+        f"{checkpoint} is a checkpoint outside its place in a run, and it needs that run's settings and statistics. "
+        "Give it as RUN/checkpoints/step-N. To keep one step apart from its run, use `evoscene-policy export`."
+    )
+
+
 def _hold(folder: RunFolder, step: str | None, stack: ExitStack) -> int:
     while True:
         number = _number(folder, step)
         with suppress(FileNotFoundError):
             stack.enter_context(held(folder.checkpoint(number)))
-        if folder.checkpoint(number).exists():  # Otherwise it was pruned just now, and a newer one is there.
+        if number in folder.saved_steps():  # Otherwise it was pruned just now, and a newer one is there.
             return number
 
 
@@ -85,10 +78,10 @@ def _number(folder: RunFolder, step: str | None) -> int:
         raise EvoSceneError(f"{folder.path} has no checkpoint yet. Let `evoscene-train` reach its first.")
     remedy = f"It has steps {', '.join(map(str, steps))}: give one of those."
     if step == "best":
-        best = best_line(read_lines(folder), steps)
+        best = best_scores(folder)
         if best:
-            return best["step"]
-        raise EvoSceneError(f"No checkpoint of {folder.path} has a validation in {folder.metrics.name}. {remedy}")
+            return best[-1].step
+        raise EvoSceneError(f"No checkpoint of {folder.path} has a validation score. {remedy}")
     if step is not None and not (step.isdecimal() and int(step) in steps):
         raise EvoSceneError(f"{folder.path} has no checkpoint of step {step}. {remedy}")
     return int(step or steps[-1])
