@@ -51,7 +51,7 @@ def _lease(folder: Folder) -> Generator[None]:
     """
     lease = f"{LOCK}/{uuid.uuid4().hex}"
     # A renewal that waited out a fault could bring back a lease that another writer has ended meanwhile.
-    without_retries = folder.hasty()
+    without_retries = folder.without_retries()
 
     def renew() -> None:
         with suppress(OSError):  # One missed renewal does no harm.

@@ -95,11 +95,11 @@ class Folder:
             yield
         except BaseException:
             with suppress(OSError):  # The first error says more, and the next build sweeps up what is left.
-                tidy(self.hasty())
+                tidy(self.without_retries())
             raise
         tidy(self)
 
-    def hasty(self) -> "Folder":
+    def without_retries(self) -> "Folder":
         """Returns the same folder without retries, so that the first fault is an error."""
         other = copy.copy(self)
         other._should_retry = False
@@ -178,7 +178,7 @@ class Folder:
             self.move(partial, path)
         except BaseException:
             with suppress(OSError):
-                self.hasty().remove(partial)
+                self.without_retries().remove(partial)
             raise
 
     def write(self, path: str, data: bytes) -> None:
