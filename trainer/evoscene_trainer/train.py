@@ -225,7 +225,7 @@ class Trainer:
 
     def _build(self) -> None:
         """Makes the loader and the model, whose weights have no values yet."""
-        longest_prompt = padded_length(self.tokenizer, self.corpus.instructions())
+        longest_prompt = padded_length(self.tokenizer, self.corpus.longest_instructions())
         # What is chosen for this device stays out of the record, so that the run can continue on another card.
         fitted = fit_to_device(self.record, longest_prompt, self.ranks)
         self.loader = Loader(self.corpus, self.record.policy, fitted, self.ranks)

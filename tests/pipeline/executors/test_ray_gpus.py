@@ -46,7 +46,8 @@ def test_gpus_are_requested_and_waited_for(tmp_path):
                 assert driver.poll() is None, log.read_text()
                 time.sleep(0.1)
             demand = finished(sys.executable, "-c", PENDING_BUNDLES, cluster.address).stdout
-            assert json.loads(demand.splitlines()[-1]) == [{"GPU": 1}] * 2
+            (bundles,) = [line for line in demand.splitlines() if line.startswith("[")]  # Ray adds lines of its own.
+            assert json.loads(bundles) == [{"GPU": 1}] * 2
             assert not list(out.rglob("*.tar"))
             cluster.stdin.write("add one\n" * 2)
             assert driver.wait(PATIENCE) == 0, log.read_text()

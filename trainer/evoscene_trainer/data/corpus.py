@@ -1,6 +1,8 @@
 """A run's stores, checked against each other and split into training and held-out episodes. No pixel is read here."""
 
+import heapq
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +21,8 @@ from evoscene_trainer.data.sampler import Starts
 from evoscene_trainer.data.split import hold_out
 from evoscene_trainer.data.store_data import ReadPlan, StoreData, TargetSpec, check_shards
 from evoscene_trainer.runs.record import RunRecord
+
+LONGEST_WORDINGS = 20_000
 
 
 class Corpus:
@@ -58,12 +62,10 @@ class Corpus:
         """Returns, for each store, the rows at which its training or held-out chunks start."""
         return [source.starts(held_out) for source in self.sources]
 
-    def instructions(self) -> set[str]:
-        """Returns every wording that a chunk can have."""
-        wordings: set[str] = set()
-        for source in self.sources:
-            wordings |= source.instructions()
-        return wordings
+    def longest_instructions(self) -> list[str]:
+        """Returns the wordings with the most bytes. To tokenise millions would take minutes."""
+        wordings = chain.from_iterable(source.instructions() for source in self.sources)
+        return heapq.nlargest(LONGEST_WORDINGS, wordings, key=lambda wording: len(wording.encode()))
 
     def chunks(self, held_out: bool) -> int:
         """Counts the training or the held-out chunks."""

@@ -1,7 +1,7 @@
 """One store of a run, as arrays with a row for each frame."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -136,12 +136,10 @@ class StoreData:
         wordings = phrasings(self._texts[self._text_codes[row]])
         return wordings[int(draw * len(wordings))]
 
-    def instructions(self) -> set[str]:
-        """Returns every wording that a chunk can have."""
-        wordings: set[str] = set()
+    def instructions(self) -> Iterator[str]:
+        """Yields every wording that a chunk can have."""
         for code in np.unique(self._text_codes[self.training | self.validation]):
-            wordings.update(phrasings(self._texts[code]))
-        return wordings
+            yield from phrasings(self._texts[code])
 
     def target_rows(self, role: Role, rows: Int[np.ndarray, "*batch"]) -> Int[np.ndarray, "*batch frame"]:
         """Returns the rows whose features are the targets of these chunks."""
