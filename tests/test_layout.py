@@ -17,11 +17,12 @@ MAY_IMPORT = {
     "pipeline/evoscene_pipeline": ("evoscene_schemas", "evoscene_teachers"),
     "trainer/evoscene_trainer": ("evoscene_schemas", "evoscene_client"),
     "client/evoscene_client": (),
-    "demo/evoscene_demo": ("evoscene_schemas.errors", "evoscene_client", "evoscene_teachers"),
+    "demo/evoscene_demo": ("evoscene_schemas.errors", "evoscene_schemas.utils", "evoscene_client", "evoscene_teachers"),
 }
 # Each part of a package may import only the parts before it.
 ORDER = {
-    "schemas/evoscene_schemas": "_torch_compat errors text format codec pca storage reader writer devices commands",
+    "schemas/evoscene_schemas": "_torch_compat errors text utils format codec pca storage reader writer devices "
+    "commands",
     "pipeline/evoscene_pipeline": "utils config sources output plan stages executors tools doctor build dry_run cli",
     "trainer/evoscene_trainer": "policy distributed config objective runs weights data training monitoring serving "
     "evaluation train cli policy_cli __main__",

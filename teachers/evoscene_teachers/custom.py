@@ -2,16 +2,12 @@
 
 import ast
 import hashlib
-import importlib
-import importlib.util
 import inspect
 import re
-import sys
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Self
 
 import numpy as np
@@ -20,6 +16,7 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from evoscene_schemas.errors import EvoSceneError
+from evoscene_schemas.utils.importing import import_location
 from evoscene_teachers._torch_compat import plain_attributes
 from evoscene_teachers.teacher import DECLARATIONS, Outline, Teacher
 from evoscene_teachers.weights.checkpoint import explain_invalid
@@ -190,7 +187,7 @@ def _members(container: nn.Module | dict | list | tuple) -> dict[Any, object]:
 def _import_class(reference: str) -> type[Teacher]:
     location, _, class_name = reference.rpartition(":")
     try:
-        module = _import_file(Path(location)) if location.endswith(".py") else _import_module(location)
+        module = import_location(location)
     except (ImportError, SyntaxError) as error:
         raise EvoSceneError(
             f"Cannot import the teacher {reference}: {error}. Run from the folder that holds its module, "
@@ -210,32 +207,3 @@ def _import_class(reference: str) -> type[Teacher]:
             "and scales the images for it. Put its computation in `encode`."
         )
     return teacher_class
-
-
-def _import_module(name: str) -> ModuleType:
-    if not name or name.startswith("."):
-        raise ImportError(f"{name!r} is no module name")
-    # An installed command, unlike `python`, does not look in the current folder by itself.
-    _add_to_import_path(Path.cwd())
-    return importlib.import_module(name)
-
-
-def _import_file(path: Path) -> ModuleType:
-    path = path.expanduser().resolve()
-    # Named by its path, so that a file called model.py or types.py replaces no other module.
-    path_hash = hashlib.sha256(bytes(path)).hexdigest()[:16]
-    name = f"evoscene_own_{path_hash}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise ImportError(f"there is no file {path}")
-    _add_to_import_path(path.parent)
-    module = importlib.util.module_from_spec(spec)
-    sys.modules[name] = module
-    spec.loader.exec_module(module)
-    return module
-
-
-def _add_to_import_path(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))  # Last, so that a user's datasets.py hides no installed package.
-    importlib.invalidate_caches()

@@ -7,12 +7,12 @@ import pytest
 
 from evoscene_client import Reply
 from evoscene_demo.closed_loop import probes
-from evoscene_demo.closed_loop.intervals import auroc, mean, wilson
 from evoscene_demo.closed_loop.recipe import Sizes, plan_trials
 from evoscene_demo.closed_loop.work_folder import WorkFolder
 from evoscene_demo.world.expert import demonstrate
 from evoscene_demo.world.tasks import HideAndSeek
 from evoscene_schemas.errors import EvoSceneError
+from evoscene_schemas.utils.intervals import auroc, mean, wilson
 
 
 class Scripted:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from evoscene_demo.closed_loop.intervals import auroc, mean, wilson
 from evoscene_demo.closed_loop.probes import CHUNKS_PER_ROUND
 from evoscene_demo.closed_loop.recipe import Trial
+from evoscene_schemas.utils.intervals import auroc, mean, wilson
 
 Results = Mapping[Trial, Mapping[str, list[bool]]]  # What `probes.roll_out` gave for each trial.
 
