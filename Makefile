@@ -8,9 +8,12 @@ INSTALL := $(UV) pip install --quiet --python $(BIN)/python --constraint constra
 # Without cached bytecode, every process would spend seconds on compiling PyTorch's modules.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-integration test-slow lint closed-loop bench bench-gpu bench-null-gpu
+.PHONY: install install-metaworld demo test test-integration test-slow lint closed-loop bench bench-gpu bench-null-gpu
 
 install: $(INSTALLED)
+
+install-metaworld: $(INSTALLED)
+	$(INSTALL) --editable '.[metaworld]'
 
 # For a machine without uv. Any Python will do, and outside this folder pyenv does not insist on ours.
 .uv/bin/uv:
@@ -24,7 +27,7 @@ $(INSTALLED): pyproject.toml constraints.txt | $(filter .uv/bin/uv,$(UV))
 	touch $@
 
 $(TOOLS): $(INSTALLED)
-	$(INSTALL) --group dev
+	$(INSTALL) --group dev --editable '.[metaworld]'
 	@# The tests talk to the server through openpi's own client, whose pin on an old NumPy does not matter to them.
 	$(INSTALL) --no-deps openpi-client
 	touch $@

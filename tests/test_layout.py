@@ -25,7 +25,7 @@ ORDER = {
     "commands",
     "pipeline/evoscene_pipeline": "utils config sources output plan stages executors tools doctor build dry_run cli",
     "trainer/evoscene_trainer": "policy distributed config objective runs weights data training monitoring serving "
-    "evaluation train cli policy_cli __main__",
+    "evaluation rollout train cli policy_cli __main__",
 }
 MOST_TOP_MODULES = 8
 
@@ -125,7 +125,8 @@ def test_every_requirement_is_pinned_and_the_slim_installs_are_parts_of_the_plai
     assert names(groups["trainer"] + parts[0]["dependencies"] + parts[1]["dependencies"]) <= plain
     assert {part["version"] for part in parts} == {project["project"]["version"]}
     assert not {name for name in plain if name.startswith("evoscene")}, "those names are not published"
-    assert plain | names(groups["dev"]) <= names((ROOT / "constraints.txt").read_text().splitlines())
+    simulator = names(project["project"]["optional-dependencies"]["metaworld"])
+    assert plain | simulator | names(groups["dev"]) <= names((ROOT / "constraints.txt").read_text().splitlines())
 
 
 def test_one_python_version_is_named_everywhere():

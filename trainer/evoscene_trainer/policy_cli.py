@@ -9,7 +9,7 @@ from evoscene_schemas.commands import StrictCommand
 from evoscene_schemas.errors import EvoSceneError, plain_errors
 
 app = typer.Typer(
-    help="Export, serve and evaluate a trained policy.",
+    help="Export, serve, evaluate and roll out a trained policy.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -120,3 +120,56 @@ def evaluate(
             seed=seed,
         )
         print(summary)
+
+
+@app.command(cls=StrictCommand, no_args_is_help=True)
+def rollout(
+    policy: PolicyArgument,
+    env: Annotated[
+        str, typer.Option(metavar="NAME", help="metaworld/TASK, or the module:function that makes an environment.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="FOLDER", help="For the report and the videos.")] = Path("rollout"),
+    episodes: Annotated[int, typer.Option(min=1, metavar="N", help="How many layouts to try.")] = 50,
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**31, metavar="N", help="The first episode's seed. The others count up from it.")
+    ] = 10_000,
+    reset_prior: Annotated[
+        bool, typer.Option("--reset-prior", help="Start every chunk fresh, so that there is no memory.")
+    ] = False,
+    workers: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Environments at once. Default: one for each core, up to 4.")
+    ] = None,
+    videos: Annotated[int, typer.Option(min=0, metavar="N", help="Film N successes and N failures.")] = 3,
+    max_steps: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="End episodes here. Default: the environment's own limit.")
+    ] = None,
+    instruction: Annotated[str | None, typer.Option(help="In place of the environment's own.")] = None,
+    camera: Annotated[
+        list[str] | None, typer.Option(metavar="VIEW=KEY", help="The environment's camera for a view. Repeatable.")
+    ] = None,
+    fps: Annotated[
+        float | None, typer.Option(metavar="N", help="The environment's steps per second. Default: its render_fps.")
+    ] = None,
+    step: Step = None,
+    device: Device = None,
+    compile: Compile = True,
+) -> None:
+    """Measure the success rate in Meta-World, or in any Gymnasium environment."""
+    from evoscene_trainer.rollout.options import RolloutOptions
+    from evoscene_trainer.rollout.rollout import roll_out_policy
+    from evoscene_trainer.serving.options import parse_cameras
+
+    with plain_errors():
+        options = RolloutOptions(
+            environment=env,
+            episodes=episodes,
+            seed=seed,
+            reset_prior=reset_prior,
+            workers=workers,
+            videos=videos,
+            max_steps=max_steps,
+            instruction=instruction,
+            cameras=parse_cameras(camera or ()),
+            fps=fps,
+        )
+        print(roll_out_policy(policy, out, options, step=step, device=device, compile=compile))

@@ -59,7 +59,7 @@ def test_a_camera_fills_the_one_view_that_it_can_be(policy, keys, views):
         (LIBERO, ("head", "left_wrist", "right_wrist"), f"--camera left_wrist={WRIST}"),
         (LIBERO, ("front", "side", "wrist"), f"--camera front={IMAGE}"),
         ((IMAGE, DROID[0]), ("head",), f"--camera head={IMAGE}"),
-        (LIBERO, ("image", "image2"), f"among {WRIST}, serve with --camera VIEW=KEY"),
+        (LIBERO, ("image", "image2"), f"among {WRIST}, pass --camera VIEW=KEY"),
         (("cam_high", "cam_left_wrist"), ("head", "right_wrist"), "among cam_left_wrist"),
     ],
 )

@@ -1,6 +1,6 @@
-"""Decides which of a request's cameras is which of the policy's views.
+"""Decides which of a request's or an environment's cameras is which of the policy's views.
 
-A view takes the key that `serve --camera` gives it, or else the camera of its name. openpi's four
+A view takes the key that `--camera` gives it, or else the camera of its name. openpi's four
 stock keys name only a kind of camera, so each of those is the policy's view of that kind, if there
 is just one.
 """
@@ -40,7 +40,7 @@ def match_cameras(keys: Collection[str], spec: PolicySpec, chosen: Mapping[str, 
     unused = [key[:LONGEST_SHOWN_KEY] for key in _unmatched_keys(keys, matches)]
     remedy = ""
     if unused:
-        remedy = f"If one of them is among {listing(unused)}, serve with --camera VIEW=KEY."
+        remedy = f"If one of them is among {listing(unused)}, pass --camera VIEW=KEY."
     spec.check_views(matches, remedy)
     return matches
 
@@ -73,8 +73,8 @@ def _add_similar_names(matches: dict[str, str], keys: Collection[str], views: Se
         view = candidates[0]
         if view in matches:
             raise EvoSceneError(
-                f"Two cameras of the request, {matches[view]} and {key}, are the view {view}. "
-                f"Send only one, or serve with --camera {view}=KEY."
+                f"Two cameras, {matches[view]} and {key}, are the view {view}. "
+                f"Send only one, or pass --camera {view}=KEY."
             )
         matches[view] = key
 
@@ -91,7 +91,7 @@ def _add_stock_keys(matches: dict[str, str], keys: Collection[str], views: Seque
         if len(candidates) > 1 or len(rivals) > 1:
             raise EvoSceneError(
                 f"Cannot tell how {' and '.join(rivals)} should fill the views {', '.join(candidates)}. "
-                f"Say it, as in `serve --camera {candidates[0]}={key}`."
+                f"Say it, as in `--camera {candidates[0]}={key}`."
             )
         matches[candidates[0]] = key
 
