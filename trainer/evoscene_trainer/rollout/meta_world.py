@@ -71,8 +71,8 @@ class MetaWorld(gymnasium.Env):
 
     def step(self, action: Action) -> Step:
         """Moves the hand by up to 1 cm along each axis, and opens or closes the gripper."""
-        observation, *outcome = self.step_without_images(action)
-        return {"pixels": self._render(), **observation}, *outcome
+        observation, reward, terminated, truncated, info = self.step_without_images(action)
+        return {"pixels": self._render(), **observation}, reward, terminated, truncated, info
 
     def step_without_images(self, action: Action) -> Step:
         """Does what `step` does, and leaves out the images, which take most of its time."""
