@@ -13,6 +13,14 @@ VIEWS = {"behind": "behind", "wrist": "wrist"}
 SPACING = 5
 
 
+@pytest.fixture(autouse=True, scope="module")
+def no_opengl_here():
+    """Only the workers draw. This process goes on to other tests, and so should load no graphics driver."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MUJOCO_GL", "disable")
+        MetaWorld("push-v3", cameras={})
+
+
 def green_pixels(images):
     """Only the goal's marker is green."""
     red, green, blue = np.moveaxis(images["behind"].astype(int), -1, 0)
