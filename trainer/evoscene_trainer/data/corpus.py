@@ -22,7 +22,7 @@ from evoscene_trainer.data.split import hold_out
 from evoscene_trainer.data.store_data import ReadPlan, StoreData, TargetSpec, check_shards
 from evoscene_trainer.runs.record import RunRecord
 
-LONGEST_WORDINGS = 20_000
+LONGEST_WORDINGS = 5_000
 
 
 class Corpus:

@@ -51,15 +51,13 @@ class Episodes:
     def marks(self, held_out: Collection[str]) -> str:
         """Returns the rarest steps of each training episode, in base 64. Scripted ones often share their first."""
         everything = np.concatenate(list(self.steps.values()))
-        _, places, counts = np.unique(everything, return_inverse=True, return_counts=True)
-        episodes_with_step = counts[places]
+        everything.sort()
         marks = bytearray()
-        start = 0
         for name, hashes in self.steps.items():
-            rarest_first = episodes_with_step[start : start + len(hashes)].argsort(kind="stable")
-            start += len(hashes)
             if name not in held_out:
-                marks += np.resize(hashes[rarest_first], MARKS).astype("<u8").tobytes()
+                episodes_with_step = everything.searchsorted(hashes, "right") - everything.searchsorted(hashes)
+                rarest_first = hashes[episodes_with_step.argsort(kind="stable")]
+                marks += np.resize(rarest_first, MARKS).astype("<u8").tobytes()
         return base64.b64encode(marks).decode()
 
     def marked(self, marks: str) -> set[str]:
