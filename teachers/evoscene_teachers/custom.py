@@ -186,14 +186,7 @@ def _members(container: nn.Module | dict | list | tuple) -> dict[Any, object]:
 
 def _import_class(reference: str) -> type[Teacher]:
     location, _, class_name = reference.rpartition(":")
-    try:
-        module = import_location(location)
-    except (ImportError, SyntaxError) as error:
-        raise EvoSceneError(
-            f"Cannot import the teacher {reference}: {error}. Run from the folder that holds its module, "
-            f"or name the file, as in path/to/file.py:{class_name}, and install whatever it imports."
-        ) from error
-
+    module = import_location(reference, "teacher")
     teacher_class = getattr(module, class_name, None)
     if not (isinstance(teacher_class, type) and issubclass(teacher_class, Teacher)):
         module_file = getattr(module, "__file__", None) or location

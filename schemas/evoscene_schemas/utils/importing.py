@@ -7,12 +7,21 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+from evoscene_schemas.errors import EvoSceneError
 
-def import_location(location: str) -> ModuleType:
-    """Imports the part before the colon of `module:name` or `path/to/file.py:name`."""
-    if location.endswith(".py"):
-        return _import_file(Path(location))
-    return _import_module(location)
+
+def import_location(reference: str, what: str) -> ModuleType:
+    """Imports the part before the colon of `module:name` or `path/to/file.py:name`. `what` names it in an error."""
+    location, _, name = reference.rpartition(":")
+    try:
+        if location.endswith(".py"):
+            return _import_file(Path(location))
+        return _import_module(location)
+    except (ImportError, SyntaxError) as error:
+        raise EvoSceneError(
+            f"Cannot import the {what} {reference}: {error}. Run from the folder that holds its module, "
+            f"or name the file, as in path/to/file.py:{name}, and install whatever it imports."
+        ) from error
 
 
 def _import_module(name: str) -> ModuleType:

@@ -51,13 +51,7 @@ def _make_own(reference: str) -> "gymnasium.Env":
 
 def _import_function(reference: str) -> Any:
     location, _, name = reference.rpartition(":")
-    try:
-        module = import_location(location)
-    except (ImportError, SyntaxError) as error:
-        raise EvoSceneError(
-            f"Cannot import the environment {reference}: {error}. Run from the folder that holds its module, "
-            f"or name the file, as in path/to/file.py:{name}, and install whatever it imports."
-        ) from None
+    module = import_location(reference, "environment")
     function = getattr(module, name, None)
     if not callable(function):
         raise EvoSceneError(f"{location} has no function called {name!r}. Check the name after the colon.")
