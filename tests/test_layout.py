@@ -17,7 +17,13 @@ MAY_IMPORT = {
     "pipeline/evoscene_pipeline": ("evoscene_schemas", "evoscene_teachers"),
     "trainer/evoscene_trainer": ("evoscene_schemas", "evoscene_client"),
     "client/evoscene_client": (),
-    "demo/evoscene_demo": ("evoscene_schemas.errors", "evoscene_schemas.utils", "evoscene_client", "evoscene_teachers"),
+    "demo/evoscene_demo": (
+        "evoscene_schemas.errors",
+        "evoscene_schemas.utils",
+        "evoscene_client",
+        "evoscene_teachers",
+        "evoscene_trainer.rollout.meta_world",
+    ),
 }
 # Each part of a package may import only the parts before it.
 ORDER = {

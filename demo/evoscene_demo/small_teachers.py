@@ -43,3 +43,16 @@ class ShallowDinov2(SmallDinov2):
 
     def encode(self, images: Pixels) -> Features:
         return super().encode(images)[..., ::6]
+
+
+class QuickDinov2(SmallDinov2):
+    """The first four of the twelve blocks at 56 px: about 2% of the usual work."""
+
+    name = "dinov2-quick"
+    input_size = 56
+    grid = (4, 4)
+
+    def __init__(self) -> None:
+        super().__init__()
+        encoder = self.dinov2.get_submodule("model.encoder")
+        encoder.layer = nn.ModuleList(list(encoder.get_submodule("layer").children())[:4])

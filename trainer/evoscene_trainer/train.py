@@ -18,6 +18,7 @@ from evoscene_trainer.data.corpus import Corpus
 from evoscene_trainer.data.loader import Loader, MicroBatch
 from evoscene_trainer.data.prefetch import fetch_ahead
 from evoscene_trainer.data.steps import Step, make_sampler, plan_steps
+from evoscene_trainer.data.target_statistics import measure_targets
 from evoscene_trainer.distributed import DistContext, init_distributed, tell
 from evoscene_trainer.monitoring.flops import FlopCounter
 from evoscene_trainer.monitoring.log import Log
@@ -206,6 +207,10 @@ class Trainer:
             self._build()
             match = initialise(self.state.model, origin, config.seed, self.ranks, config.init.embedding_scale)
             self.ranks.barrier()  # A source checkpoint may be pruned once no rank reads it.
+        heads = self.state.model.heads()
+        for role, statistics in measure_targets(self.corpus, self.record.config, self.ranks).items():
+            heads[role].target_mean.copy_(statistics.mean)
+            heads[role].target_deviation.copy_(statistics.deviation)
         if origin:
             self.ranks.say(match.describe(origin.where))
 

@@ -86,7 +86,7 @@ def _action_errors(client: Client, seed: int, first_chunk: int, carry_prior: boo
     """Lets the expert act, and compares the policy's actions with the expert's from `first_chunk` on."""
     world = HideAndSeek(seed)
     client.reset(seed)
-    right_arm_actions = demonstrate(world, ROUNDS)[:, 7:]
+    right_arm_actions = np.array(list(demonstrate(world, ROUNDS)))[:, 7:]
     errors = []
     for number, chunk in enumerate(right_arm_actions.reshape(-1, SPACING, 7)):
         if not carry_prior:

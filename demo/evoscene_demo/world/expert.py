@@ -1,22 +1,25 @@
 """A scripted expert, which follows a task's waypoints in straight lines."""
 
+from collections.abc import Iterator
+
 import numpy as np
-from jaxtyping import Float
 
 from evoscene_demo.world.arm import GRIPPER, ROLL
-from evoscene_demo.world.tabletop import ARMS, LEFT, RIGHT, World
+from evoscene_demo.world.tabletop import ARMS, LEFT, RIGHT, JointVector, World
 
 
-def demonstrate(world: World, rounds: int = 1) -> Float[np.ndarray, "step 14"]:
-    """Returns the actions that solve the task `rounds` times. The world must not have been stepped yet."""
+def demonstrate(world: World, rounds: int = 1) -> Iterator[JointVector]:
+    """Yields the actions that solve the task `rounds` times. The world must not have been stepped yet.
+
+    It looks its waypoint up again for each action, and so follows an object that someone has moved.
+    """
     left_joints = world.joints[LEFT]
     # The right hand is steered by five numbers: x, y, z, roll and gripper.
-    start = np.array([*world.tip, world.joints[RIGHT, ROLL], world.joints[RIGHT, GRIPPER]])
-    actions = []
-    for waypoint in world.plan() * rounds:
-        end = np.array([*waypoint.tip, waypoint.roll, waypoint.gripper])
-        for target in np.linspace(start, end, waypoint.steps + 1)[1:]:
+    target = np.array([*world.tip, world.joints[RIGHT, ROLL], world.joints[RIGHT, GRIPPER]])
+    for number in list(range(len(world.plan()))) * rounds:
+        for steps_left in range(world.plan()[number].steps, 0, -1):
+            waypoint = world.plan()[number]
+            end = np.array([*waypoint.tip, waypoint.roll, waypoint.gripper])
+            target = target + (end - target) / steps_left
             right_joints = ARMS[RIGHT].reach(target[:3], roll=target[3], gripper=target[4])
-            actions.append(np.concatenate([left_joints, right_joints]))
-        start = end
-    return np.array(actions)
+            yield np.concatenate([left_joints, right_joints])

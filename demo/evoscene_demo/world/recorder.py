@@ -21,14 +21,17 @@ from evoscene_demo.world.views import cameras, render
 OPENCV_TO_OPENGL = np.diag([1, -1, -1, 1])
 
 
-def record(folder: Path, number: int, world: World, rounds: int = 1) -> None:
+def record(folder: Path, number: int, world: World, rounds: int = 1, disturbed: bool = False) -> None:
     """Lets the expert solve the task, and writes that as one episode.
 
-    Row t + 1 of the joints is the action taken at row t.
+    Row t + 1 of the joints is the action taken at row t. A `disturbed` expert has to recover once.
     """
     rows = [_observe(world)]
-    for action in demonstrate(world, rounds):
+    disturbed_step = world.random.choice(world.disturbed_steps) if disturbed else None
+    for step, action in enumerate(demonstrate(world, rounds), 1):
         world.step(action)
+        if step == disturbed_step:
+            world.disturb(step)
         rows.append(_observe(world))
 
     for name in ("data", "instructions"):

@@ -26,6 +26,7 @@ BLOCK_SIZE = (BLOCK_SIDE, BLOCK_SIDE, BLOCK_SIDE)
 JOINT_SPEED = 0.5  # The most that a joint moves in one step.
 GRIP_THRESHOLD = 0.5  # A gripper that closes past this holds what is between its fingers.
 GRASP_RANGE = 0.045  # How near the fingertips must be to an object's centre to hold it.
+PUSH_METRES = (0.02, 0.08)  # How far a disturbance of a demonstration moves things.
 
 BLOCK_COLOURS: list[Colour] = [(226, 58, 48), (240, 110, 30), (222, 48, 130)]
 TABLE_COLOURS: list[Colour] = [
@@ -63,6 +64,7 @@ class World(ABC):
 
     instruction: ClassVar[str]
     step_limit: ClassVar[int]
+    disturbed_steps: ClassVar[tuple[int, ...]]  # After one of these, a demonstration may be disturbed.
 
     def __init__(self, seed: int, home: Point, gripper: float) -> None:
         self.random = np.random.default_rng(seed)
@@ -119,6 +121,14 @@ class World(ABC):
     @abstractmethod
     def plan(self) -> list[Waypoint]:
         """Lists the expert's waypoints through the task."""
+
+    @abstractmethod
+    def disturb(self, step: int) -> None:
+        """Changes the scene at random after this step, in a way that the expert can recover from."""
+
+    def _random_push(self) -> Point:
+        angle = self.random.uniform(0, 2 * np.pi)
+        return self.random.uniform(*PUSH_METRES) * np.array([np.cos(angle), np.sin(angle), 0])
 
     @abstractmethod
     def _judge(self, start: Point, tip: Point, released: SceneObject | None) -> bool | None:

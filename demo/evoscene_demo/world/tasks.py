@@ -24,6 +24,7 @@ class GoAround(World):
 
     instruction = "go around"
     step_limit = 5 * SPACING
+    disturbed_steps = (SPACING,)
     POST_SIZE = (0.05, 0.05, 0.12)
     POST_COLOUR = (60, 70, 90)
     CLEARANCE = 0.05  # The hand must stay this far from the post's axis, at any height.
@@ -59,6 +60,10 @@ class GoAround(World):
             Waypoint(2, block + 0.05 * UP, roll=0, gripper=0),
         ]
 
+    def disturb(self, step: int) -> None:
+        """Pushes the block to the left or to the right."""
+        self.block.centre = self.block.centre + self._random_push() * [1, 0, 0]
+
     def _judge(self, start: Point, tip: Point, released: SceneObject | None) -> bool | None:
         path = np.linspace(start, tip, 16)
         offsets_from_post = (path - self.post.centre)[:, :2]
@@ -79,6 +84,8 @@ class HideAndSeek(World):
 
     instruction = "hide, seek"
     step_limit = 8 * SPACING
+    disturbed_steps = (SPACING, SPACING, 2 * SPACING, 3 * SPACING)  # Most can go wrong while the block is bare.
+    MOVED_SHARE = 0.3  # Of the disturbances while the block is bare. The others are pushes.
     PLACES = np.array([(-0.01, 0.08), (0.14, 0.08), (-0.01, 0.23), (0.14, 0.23)])
     CUP_SIZE = (0.07, 0.07, 0.06)
     CUP_COLOUR = (44, 104, 210)
@@ -126,6 +133,14 @@ class HideAndSeek(World):
             Waypoint(3, self.home, roll=self.RETURN_ROLL / 2, gripper=0),
             Waypoint(1, self.home, roll=0, gripper=0),
         ]
+
+    def disturb(self, step: int) -> None:
+        """Pushes everything aside, or puts the bare block in another place."""
+        if not self.covered and self.random.random() < self.MOVED_SHARE:
+            places_further = int(self.random.integers(1, len(self.seats)))
+            self.move_block((self.place + places_further) % len(self.seats))
+        else:
+            self.push_aside(self._random_push())
 
     def move_block(self, place: int) -> None:
         """Exchanges the block with the cup at another place, while the robot holds its own cup."""

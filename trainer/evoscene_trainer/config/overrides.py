@@ -20,6 +20,7 @@ INHERITED = (
     "heads",
     "model.slots",
     "model.action_head",
+    "model.future_scenes",
     "model.euler_steps",
     "data.layout",
     "data.normalisation",
@@ -57,6 +58,8 @@ def inherit(config: Config, source: Mapping[str, Any], typed: Collection[str]) -
             inherited[key] = value
     if not (config.model.slots and inherited.get("model.slots")):
         inherited.pop("model.slots", None)  # Whether there are any is the method, and not a size.
+    if config.model.slots and not source.get("model.slots"):
+        inherited.pop("model.future_scenes", None)  # Weights without slots make no scenes.
     return override(config, inherited)
 
 

@@ -22,6 +22,7 @@ _TINY: dict[str, Any] = {
     "backbone.state_width": 1,  # Both grow to the robot's.
     "backbone.action_width": 1,
     "model.slots": 4,
+    "model.future_scenes": "queried",
     "heads.predictor_layers": 1,
     "heads.decoder_layers": 1,
     "heads.decoder_width": 32,
@@ -43,7 +44,28 @@ _TINY: dict[str, Any] = {
     "log.every": 1,
 }
 
+_SMALL: dict[str, Any] = _TINY | {
+    "steps": 1000,
+    "init.embedding_scale": 0.2,
+    "backbone.vision_layers": 1,
+    "backbone.heads": 4,
+    "backbone.kv_heads": 2,
+    "backbone.head_size": 16,
+    "model.action_head": "clean",
+    "model.spacing": "first",
+    "batch.lanes": 16,
+    "optimizer.muon": True,
+    "optimizer.schedule": "cosine",
+    "optimizer.warmup": 30,
+    "data.held_out": 0.05,
+    "checkpoint.every": 1000,
+    "validation.every": 1000,
+    "validation.batches": 16,
+    "log.every": 50,
+}
+
 _LORA: dict[str, Any] = {
+    "model.future_scenes": "queried",
     "steps": None,
     "lora.rank": 16,
     "batch.lanes": 8,
@@ -54,6 +76,7 @@ _LORA: dict[str, Any] = {
 }
 
 PRESETS: dict[str, dict[str, Any]] = {
+    "large": {"model.future_scenes": "queried"},
     "paper": {},
     "ablation-base": {"model.slots": 0},
     "ablation-future": {"model.recurrent": False, "loss.geo": 0},
@@ -65,5 +88,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "batch.unroll": 1,
     },
     "lora": _LORA,
+    "small": _SMALL,
     "tiny": _TINY,
 }

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeFloat, NonNe
 from evoscene_schemas.format.mixing import Mix
 from evoscene_schemas.format.record import Record
 from evoscene_schemas.storage.cache import DEFAULT_GIGABYTES
-from evoscene_trainer.policy.architecture import TOKEN_PIXELS, ActionHead, Backbone
+from evoscene_trainer.policy.architecture import TOKEN_PIXELS, ActionHead, Backbone, FutureScenes
 from evoscene_trainer.policy.normalisation import Layout
 
 Normalisation = Literal["bounds_99", "meanstd", "minmax"]
@@ -71,10 +71,11 @@ class ModelConfig(Section):
     recurrent: bool = True
     horizon: PositiveInt | None = None
     key_frames: Annotated[tuple[PositiveInt, ...], Field(min_length=1), Commas] | None = None
-    spacing: PositiveInt | None = None
+    spacing: PositiveInt | Literal["first"] | None = None  # None is the horizon, and first is the first key frame.
     image_size: Annotated[int, Field(gt=0, multiple_of=TOKEN_PIXELS)] | None = None
     euler_steps: PositiveInt = 10
     action_head: ActionHead = "velocity"
+    future_scenes: FutureScenes = "denoised"
 
 
 class HeadsConfig(Section):

@@ -8,14 +8,13 @@ from jaxtyping import Int
 
 from evoscene_trainer.config.schema import Config
 from evoscene_trainer.data.corpus import Corpus
-from evoscene_trainer.data.steps import make_sampler
+from evoscene_trainer.data.probing import evenly, rows_at_hand
 from evoscene_trainer.data.store_data import StoreData
 from evoscene_trainer.distributed import DistContext
 from evoscene_trainer.policy.bars import Bars, Widths, find_bars
 from evoscene_trainer.runs.record import RunRecord
 
 FRAMES_PER_STORE = 48
-REMOTE_SHARDS = 4
 USUAL = 1 / 8  # Of a store's frames. Fewer than that are dark moments, and not a way of recording.
 
 
@@ -33,13 +32,10 @@ def with_bars(record: RunRecord, corpus: Corpus, ranks: DistContext) -> RunRecor
 
 def _measure(corpus: Corpus, config: Config, rank_count: int) -> dict[str, Bars]:
     """For each view that usually has bars in some store."""
-    indices = make_sampler(corpus, config, held_out=False).next_step()
-    own_lanes = slice(max(1, config.batch.lanes // rank_count))
     narrowest: dict[str, list[Int[np.ndarray, " axis"]]] = defaultdict(list)  # By view, one for each store.
     widest: dict[str, list[Int[np.ndarray, " axis"]]] = defaultdict(list)
-    for number, source in enumerate(corpus.sources):
-        first_rows = indices.row[:, own_lanes][indices.source[:, own_lanes] == number]
-        for view, widths in _sample(source, first_rows).items():
+    for source, rows in rows_at_hand(corpus, config, rank_count):
+        for view, widths in _sample(source, evenly(rows, FRAMES_PER_STORE)).items():
             narrowest[view].append(np.min(widths, axis=0))
             widest[view].append(np.quantile(widths, 1 - USUAL, axis=0, method="lower"))
     bars = {}
@@ -51,17 +47,11 @@ def _measure(corpus: Corpus, config: Config, rank_count: int) -> dict[str, Bars]
     return bars
 
 
-def _sample(source: StoreData, first_rows: Int[np.ndarray, " row"]) -> Mapping[str, list[Widths]]:
-    """The bars of training frames that are spread evenly over the store, by view."""
+def _sample(source: StoreData, rows: Int[np.ndarray, " row"]) -> Mapping[str, list[Widths]]:
+    """The bars of these frames, by view."""
     store = source.store
-    rows = np.flatnonzero(source.training)
-    if store.cache:
-        # The first step is about to fetch these shards, so measuring costs no further download.
-        shards = store.index.shard_of(first_rows if len(first_rows) else rows[:1]).tolist()
-        rows = rows[np.isin(store.index.shard_of(rows), list(dict.fromkeys(shards))[:REMOTE_SHARDS])]
-    places = np.linspace(0, len(rows) - 1, min(len(rows), FRAMES_PER_STORE), dtype=int)
     widths: dict[str, list[Widths]] = defaultdict(list)
-    for row in rows[places].tolist():
+    for row in rows.tolist():
         for view, frame in zip(store.views, store.images([row])[0], strict=True):
             bars = find_bars(frame)
             if bars is not None:

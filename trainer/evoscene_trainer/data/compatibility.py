@@ -128,7 +128,7 @@ def choose_timing(stores: Sequence[Store], config: Config) -> Timing:
         remedy = f"Choose multiples of {stride} with --set model.key_frames=A,B,C."
         key_frames = agreed(stores, "key frames", lambda store: store.settings.key_frames, remedy)
     horizon = model.horizon or key_frames[-1]
-    spacing = model.spacing or horizon
+    spacing = key_frames[0] if model.spacing == "first" else model.spacing or horizon
 
     setting, frames = ("model.key_frames", key_frames) if model.key_frames else ("model.horizon", (horizon,))
     if needs_features and any(frame % stride for frame in frames):

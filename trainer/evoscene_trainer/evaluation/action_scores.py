@@ -16,7 +16,7 @@ import torch
 from jaxtyping import Float
 
 from evoscene_trainer.evaluation.replay import RecordedChunk
-from evoscene_trainer.policy.network import Scene
+from evoscene_trainer.policy.expert import Scene
 from evoscene_trainer.policy.policy import Chunk, scene_mismatch
 from evoscene_trainer.policy.spec import PolicySpec
 

@@ -6,9 +6,10 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from evoscene_schemas.format.teacher import TeacherCard
+from evoscene_trainer.config.schema import HeadsConfig
 from evoscene_trainer.policy.architecture import Architecture
+from evoscene_trainer.policy.expert import Scene
 from evoscene_trainer.policy.layers import learned_embedding
-from evoscene_trainer.policy.network import Scene
 
 
 class LayerNorm(nn.LayerNorm):
@@ -69,17 +70,47 @@ class CrossAttentionBlock(nn.Module):
         return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)
 
 
-class SceneDecoder(nn.Module):
+class FeatureHead(nn.Module):
+    """The last layer of a head, which gives a teacher's features.
+
+    A standardised head predicts how many deviations each feature lies from its mean in the store.
+    It starts at that mean, and its loss has the same scale for every teacher. The heads of runs of
+    format 1 are not standardised, and have last layers of their own.
+    """
+
+    def __init__(self, views: int, width: int, teacher: TeacherCard, standardised: bool) -> None:
+        super().__init__()
+        self.standardised = standardised
+        if standardised:
+            self.to_deviations = nn.Linear(width, teacher.width)
+            # These are weights that never train, so that checkpoints and exports hold them.
+            self.target_mean = nn.Parameter(torch.zeros(views, teacher.tokens, teacher.width), requires_grad=False)
+            self.target_deviation = nn.Parameter(torch.ones(teacher.width), requires_grad=False)
+
+    def in_deviations(self, error: Float[Tensor, "*shape teacher_width"]) -> Float[Tensor, "*shape teacher_width"]:
+        """Brings an error in the teacher's units to the scale that the loss has."""
+        return error / self.target_deviation if self.standardised else error
+
+    def _features(
+        self, x: Float[Tensor, "batch view token width"], views: Int[Tensor, " view"]
+    ) -> Float[Tensor, "batch view token teacher_width"]:
+        return self.target_mean[views] + self.target_deviation * self.to_deviations(x)
+
+
+class SceneDecoder(FeatureHead):
     """Decodes a scene, present or future, into the 3D teacher's features of each view."""
 
-    def __init__(self, arch: Architecture, teacher: TeacherCard, width: int, heads: int, layers: int) -> None:
-        super().__init__()
+    def __init__(self, arch: Architecture, teacher: TeacherCard, sizes: HeadsConfig, standardised: bool) -> None:
+        width = sizes.decoder_width
+        super().__init__(arch.views, width, teacher, standardised)
+        heads = sizes.decoder_heads
         head_size = max(width // heads, 1)
         self.token_queries = learned_embedding(teacher.tokens, width)
         self.view_queries = learned_embedding(arch.views, width)
         self.scene_proj = nn.Linear(arch.backbone.width, width)
-        self.readers = nn.ModuleList(CrossAttentionBlock(width, heads, head_size) for _ in range(layers))
-        self.to_teacher = nn.Linear(width, teacher.width)
+        self.readers = nn.ModuleList(CrossAttentionBlock(width, heads, head_size) for _ in range(sizes.decoder_layers))
+        if not standardised:
+            self.to_teacher = nn.Linear(width, teacher.width)
 
     def forward(self, scene: Scene, views: Int[Tensor, " view"]) -> Float[Tensor, "batch view token teacher_width"]:
         x = self.view_queries[views, None] + self.token_queries  # A query for each token of each view.
@@ -87,26 +118,28 @@ class SceneDecoder(nn.Module):
         context = self.scene_proj(scene)
         for block in self.readers:
             x = block(x, context)
-        return self.to_teacher(x).unflatten(1, (len(views), -1))
+        x = x.unflatten(1, (len(views), -1))
+        return self._features(x, views) if self.standardised else self.to_teacher(x)
 
 
-class DepthHead(nn.Module):
+class DepthHead(FeatureHead):
     """Predicts the depth teacher's features of a hidden view from the other views and the scene.
 
     It has the form of LingBot-VLA's depth head, so that the -depth weights can start it.
     """
 
-    def __init__(self, arch: Architecture, teacher: TeacherCard, heads: int, head_size: int) -> None:
-        super().__init__()
+    def __init__(self, arch: Architecture, teacher: TeacherCard, sizes: HeadsConfig, standardised: bool) -> None:
         width = arch.backbone.width
+        super().__init__(arch.views, width, teacher, standardised)
         self.hidden_view = learned_embedding(width)  # Stands in for each token of the hidden view.
         # Tells the queries which view is asked for.
         self.view_offset = nn.Parameter(torch.zeros(arch.views, width))
         self.proj_in1 = nn.Linear(width, width)
         self.proj_in2 = nn.Linear(width, width)
-        self.reader = CrossAttentionBlock(width, heads, head_size)
-        self.proj_out = nn.Linear(width, teacher.width)
-        self.norm_out = LayerNorm(teacher.width)
+        self.reader = CrossAttentionBlock(width, sizes.depth_heads, sizes.depth_head_size)
+        if not standardised:
+            self.proj_out = nn.Linear(width, teacher.width)
+            self.norm_out = LayerNorm(teacher.width)
 
     def forward(
         self,
@@ -138,4 +171,5 @@ class DepthHead(nn.Module):
         context = context.flatten(0, 1)
         context_mask = context_mask.repeat_interleave(view_count, dim=0)
         x = self.reader(queries, context, context_mask, attend_to_queries=True)
-        return self.norm_out(self.proj_out(x)).unflatten(0, (batch, view_count))
+        x = x.unflatten(0, (batch, view_count))
+        return self._features(x, views) if self.standardised else self.norm_out(self.proj_out(x))

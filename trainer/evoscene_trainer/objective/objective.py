@@ -13,12 +13,12 @@ from evoscene_schemas.codec import decode
 from evoscene_schemas.format.teacher import Role, TeacherCard
 from evoscene_trainer.config.schema import Config
 from evoscene_trainer.objective.batch import TERMS, Batch, Targets
-from evoscene_trainer.objective.heads import DepthHead, SceneDecoder
+from evoscene_trainer.objective.heads import DepthHead, FeatureHead, SceneDecoder
 from evoscene_trainer.objective.predictor import ScenePredictor
 from evoscene_trainer.policy.architecture import Architecture
-from evoscene_trainer.policy.expert import Context, Flow, TimeConditioning
+from evoscene_trainer.policy.expert import Context, Flow, Scene, TimeConditioning
 from evoscene_trainer.policy.kv_cache import KVCache
-from evoscene_trainer.policy.network import PolicyNetwork, Prefix, Scene
+from evoscene_trainer.policy.network import PolicyNetwork, Prefix
 
 TIME_FLOOR = 0.1  # Bounds the scene loss's weight of 1 / time².
 ALL_CHUNKS = slice(None)
@@ -46,7 +46,9 @@ class FeaturePreview(NamedTuple):
 class Objective(nn.Module):
     """The whole model that is trained: the policy, and the heads that only its losses need."""
 
-    def __init__(self, arch: Architecture, config: Config, teachers: Mapping[Role, TeacherCard]) -> None:
+    def __init__(
+        self, arch: Architecture, config: Config, teachers: Mapping[Role, TeacherCard], standardised: bool
+    ) -> None:
         super().__init__()
         heads = config.heads
         self.arch = arch
@@ -57,11 +59,13 @@ class Objective(nn.Module):
         if arch.slots:
             self.predictor = ScenePredictor(arch, heads.predictor_layers)
         if "3d" in teachers:
-            self.decoder = SceneDecoder(
-                arch, teachers["3d"], heads.decoder_width, heads.decoder_heads, heads.decoder_layers
-            )
+            self.decoder = SceneDecoder(arch, teachers["3d"], heads, standardised)
         if "depth" in teachers:
-            self.depth_head = DepthHead(arch, teachers["depth"], heads.depth_heads, heads.depth_head_size)
+            self.depth_head = DepthHead(arch, teachers["depth"], heads, standardised)
+
+    def heads(self) -> dict[Role, FeatureHead]:
+        """Returns the head that predicts each teacher's features."""
+        return {role: self.decoder if role == "3d" else self.depth_head for role in self.roles}
 
     def forward(self, batch: Batch, carried: Scene) -> LossOutput:
         """Computes each chunk's losses. `carried` holds the prior that each lane starts with."""
@@ -75,10 +79,9 @@ class Objective(nn.Module):
         if arch.recurrent:
             scenes, context = self._unroll_recurrence(batch, prefix, conditioning, carried)
         else:  # No chunk waits for another.
-            unused_prior = batch.noise.scene[:, 0]
-            scenes, context = self._correct_and_predict(batch, ALL_CHUNKS, prefix, unused_prior)
+            scenes, context = self._from_first_prior(batch, prefix)
 
-        noisy = _add_noise(batch, ALL_CHUNKS, scenes)
+        noisy = self._add_noise(batch, ALL_CHUNKS, scenes)
         velocity, clean_scene = self.policy.expert(context, batch.state, noisy, conditioning)
         if arch.recurrent:
             lanes = len(carried)
@@ -87,7 +90,7 @@ class Objective(nn.Module):
         losses = self._feature_losses(batch, prefix, scenes)
         losses["act_fm"] = self._action_loss(batch, velocity)
         if arch.slots:
-            losses["scene_fm"] = _scene_flow_loss(batch, clean_scene, scenes)
+            losses["scene_fm"] = self._scene_loss(batch, clean_scene, scenes)
         stacked = torch.stack([losses[term] for term in TERMS])
         return LossOutput(stacked * batch.weight, carried.detach())
 
@@ -107,9 +110,7 @@ class Objective(nn.Module):
     def preview(self, batch: Batch) -> FeaturePreview:
         """Predicts the 3D features of the first chunk that has targets, from the learned prior."""
         prefix = self.policy.observe(batch.images, batch.input_ids, batch.present)
-        restarted = batch._replace(is_chain_start=torch.ones_like(batch.is_chain_start))
-        unused_prior = batch.noise.scene[:, 0]
-        scenes, _ = self._correct_and_predict(restarted, ALL_CHUNKS, prefix, unused_prior)
+        scenes, _ = self._from_first_prior(batch, prefix)
 
         targets = batch.targets[0]
         chunk = targets.chunks[0]
@@ -126,7 +127,8 @@ class Objective(nn.Module):
         """
         predicted = self.decoder(scenes.flatten(0, 1), targets.views)
         predicted = predicted.unflatten(0, scenes.shape[:2])  # [member, frame, view, token, width]
-        distance = (predicted - decode(targets.packed["3d"], targets.packings["3d"])).abs()
+        features = decode(targets.packed["3d"], targets.packings["3d"])
+        distance = self.decoder.in_deviations(predicted - features).abs()
         return distance.mean(dim=(3, 4)).sum(dim=2)
 
     def depth_losses(
@@ -139,7 +141,8 @@ class Objective(nn.Module):
         """Computes `geo`, by comparing the depth head's output with the depth teacher's features."""
         predicted = self.depth_head(self.policy.slots.bank, images, has_view, scene, targets.views)
         features = decode(targets.packed["depth"][:, 0], targets.packings["depth"])
-        distance = F.smooth_l1_loss(predicted, features, reduction="none")
+        error = self.depth_head.in_deviations(predicted - features)
+        distance = F.smooth_l1_loss(error, torch.zeros_like(error), reduction="none")
         return distance.mean(dim=(2, 3)).sum(dim=1)
 
     def image_tokens(self, hidden: Float[Tensor, "chunk token width"]) -> Float[Tensor, "chunk view token width"]:
@@ -172,7 +175,7 @@ class Objective(nn.Module):
         torch.clear_autocast_cache()
         scenes = torch.cat(all_scenes)
         cache = KVCache.concatenate(caches, "batch")
-        return scenes, self.policy.context(cache, batch.present)
+        return scenes, self.policy.context(cache, batch.present, scenes[:, 0])
 
     def _straight_through_prior(
         self, batch: Batch, chunks: slice, scenes: Scenes, context: Context, conditioning: TimeConditioning
@@ -184,11 +187,17 @@ class Objective(nn.Module):
         """
         with torch.no_grad():
             state = batch.state[chunks]
-            noisy = _add_noise(batch, chunks, scenes)
+            noisy = self._add_noise(batch, chunks, scenes)
             denoised = self.policy.expert(context, state, noisy, conditioning)
         future = scenes[:, 1:]
         zero_with_gradient = future - future.detach()
         return self.policy.next_prior(denoised.scene + zero_with_gradient)
+
+    def _from_first_prior(self, batch: Batch, prefix: Prefix) -> tuple[Scenes, Context]:
+        """Does what `_correct_and_predict` does, as if every chunk began a chain."""
+        restarted = batch._replace(is_chain_start=torch.ones_like(batch.is_chain_start))
+        unused_prior = batch.time.new_zeros(len(batch.time), *self.arch.scene_size)
+        return self._correct_and_predict(restarted, ALL_CHUNKS, prefix, unused_prior)
 
     def _correct_and_predict(
         self, batch: Batch, chunks: slice, prefix: Prefix, carried: Scene
@@ -196,11 +205,31 @@ class Objective(nn.Module):
         """Returns these chunks' scenes, now and at the key frames, and what their expert reads."""
         scene, context = self.policy.correct(prefix, carried, batch.is_chain_start[chunks])
         now = scene[:, None]
-        if self.arch.slots:
-            future = self.predictor(batch.state[chunks], scene, batch.actions[chunks])
-        else:
-            future = batch.noise.scene[chunks]  # It is empty, and has the right shape.
+        if not self.arch.slots:
+            return now, context
+        future = self.predictor(batch.state[chunks], scene, batch.actions[chunks])
         return torch.cat([now, future], dim=1), context
+
+    def _add_noise(self, batch: Batch, chunks: slice, scenes: Scenes) -> Flow:
+        """Mixes noise into the true actions and future scenes of these chunks, for the expert to remove."""
+        time = batch.time[chunks]
+        actions = torch.lerp(batch.actions[chunks], batch.noise.actions[chunks], time[:, None, None])
+        scene_noise = batch.noise.scene[chunks]
+        if not scene_noise.numel():
+            return Flow(actions, scene_noise)
+        future = scenes[:, 1:].detach()
+        return Flow(actions, torch.lerp(future, scene_noise, time[:, None, None, None]))
+
+    def _scene_loss(
+        self, batch: Batch, clean_scene: Float[Tensor, "chunk key_frame slot width"], scenes: Scenes
+    ) -> Float[Tensor, " chunk"]:
+        """Computes `scene_fm`, the squared error of the expert's future scenes against the predictor's."""
+        future = scenes[:, 1:].detach()
+        distance = (clean_scene - future).square().mean(dim=(1, 2, 3))
+        if self.arch.future_scenes == "queried":
+            return distance
+        # Dividing by time² turns the clean scene's error into its velocity's.
+        return distance / batch.time.clamp(min=TIME_FLOOR).square()
 
     def _action_loss(self, batch: Batch, velocity: Float[Tensor, "chunk horizon action"]) -> Float[Tensor, " chunk"]:
         """Computes `act_fm`, as a mean over the robot's real dimensions."""
@@ -265,21 +294,3 @@ def _unroll_steps(prefix: Prefix, lanes: int) -> Iterator[tuple[slice, Prefix]]:
     steps = len(prefix.hidden) // lanes
     for step, step_prefix in enumerate(prefix.split(steps)):
         yield slice(step * lanes, (step + 1) * lanes), step_prefix
-
-
-def _add_noise(batch: Batch, chunks: slice, scenes: Scenes) -> Flow:
-    """Mixes noise into the true actions and future scenes of these chunks, for the expert to remove."""
-    time = batch.time[chunks]
-    actions = torch.lerp(batch.actions[chunks], batch.noise.actions[chunks], time[:, None, None])
-    future = scenes[:, 1:].detach()
-    scene = torch.lerp(future, batch.noise.scene[chunks], time[:, None, None, None])
-    return Flow(actions, scene)
-
-
-def _scene_flow_loss(
-    batch: Batch, clean_scene: Float[Tensor, "chunk key_frame slot width"], scenes: Scenes
-) -> Float[Tensor, " chunk"]:
-    """Computes `scene_fm`. Dividing by time² turns the clean scene's error into its velocity's."""
-    future = scenes[:, 1:].detach()
-    distance = (clean_scene - future).square().mean(dim=(1, 2, 3))
-    return distance / batch.time.clamp(min=TIME_FLOOR).square()

@@ -5,6 +5,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from evoscene_trainer.policy.architecture import Architecture
+from evoscene_trainer.policy.expert import Scene
 from evoscene_trainer.policy.layers import (
     DecoderLayer,
     PreciseLinear,
@@ -13,7 +14,6 @@ from evoscene_trainer.policy.layers import (
     product_dtype,
     unit_scale,
 )
-from evoscene_trainer.policy.network import Scene
 
 
 def causal_mask(arch: Architecture) -> Bool[Tensor, "token token"]:

@@ -13,6 +13,9 @@ TOKEN_PIXELS = PATCH * MERGE
 # What the expert outputs. LingBot-VLA's weights give the velocity. A small expert that starts from
 # nothing learns the clean actions far sooner, since it then need not pass the noise through.
 ActionHead = Literal["velocity", "clean"]
+# How the expert makes the future scenes. The paper denoises them beside the actions, which read
+# them. Queried scenes come from learned tokens that read the actions, and that no action reads.
+FutureScenes = Literal["denoised", "queried"]
 
 
 class Backbone(Record):
@@ -64,6 +67,8 @@ class Architecture(Record):
     recurrent: bool  # Whether a chunk hands its scene to the next one.
     euler_steps: PositiveInt = 10
     action_head: ActionHead = "velocity"
+    future_scenes: FutureScenes = "denoised"
+    predicts_change: bool = False  # Whether a future scene is the scene now plus the expert's output.
 
     @property
     def tokens_per_view(self) -> int:
@@ -85,8 +90,19 @@ class Architecture(Record):
         return self.views * (self.tokens_per_view + self.slots) + prompt_length
 
     @property
+    def scene_size(self) -> tuple[int, int]:
+        """The tensor shape of one scene."""
+        return self.slots, self.backbone.width
+
+    @property
     def flow_sizes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """The tensor shapes of one chunk's actions and of its future scenes."""
-        actions = (self.horizon, self.backbone.action_width)
-        scenes = (len(self.key_frames), self.slots, self.backbone.width)
-        return actions, scenes
+        """The tensor shapes of one chunk's noise: for its actions, and for the scenes that are denoised."""
+        noisy_scenes = len(self.key_frames) if self.future_scenes == "denoised" else 0
+        return (self.horizon, self.backbone.action_width), (noisy_scenes, *self.scene_size)
+
+    def needs_scene_tokens(self, euler_step: int) -> bool:
+        """Tells whether a step of sampling, counted from 1, has scene tokens.
+
+        No action reads a queried scene, so only the last step needs one.
+        """
+        return self.future_scenes == "denoised" or euler_step == self.euler_steps

@@ -1,7 +1,7 @@
-"""The action expert, which denoises [state, scene, actions] while it reads the VLM's keys and values.
+"""The action expert, which works on [state, scene, actions] while it reads the VLM's keys and values.
 
 It is trained by flow matching. The flow's time runs from 1, which is pure noise, to 0, which is
-clean actions and scenes.
+clean actions.
 """
 
 import math
@@ -15,10 +15,13 @@ from torch import Tensor, nn
 from evoscene_trainer.policy.architecture import Architecture
 from evoscene_trainer.policy.kv_cache import KVCache
 from evoscene_trainer.policy.layers import AttentionInputs, DecoderLayer, PreciseLinear, RMSNorm, learned_embedding
+from evoscene_trainer.policy.masks import Presence
 
 # The range of the sine waves that embed the flow's time.
 SHORTEST_PERIOD = 0.004
 LONGEST_PERIOD = 4.0
+
+Scene = Float[Tensor, "batch slot width"]
 
 
 class Context(NamedTuple):
@@ -26,10 +29,12 @@ class Context(NamedTuple):
 
     cache: KVCache
     attention: AttentionInputs
+    present: Presence
+    scene: Scene | None  # The scene now. With None, the expert has no scene tokens.
 
 
 class Flow(NamedTuple):
-    """The two things that are denoised together. Without slots, the scene is empty."""
+    """The actions and the future scenes. Queried scenes have no noise, so they are empty until predicted."""
 
     actions: Float[Tensor, "batch horizon action"]
     scene: Float[Tensor, "batch key_frame slot width"]
@@ -73,7 +78,8 @@ class Expert(nn.Module):
             # Pure noise does not tell a token which step of the chunk it is.
             self.step_embedding = learned_embedding(arch.horizon, width)
         if arch.slots:
-            self.scene_in_proj = nn.Linear(backbone.width, width)
+            if arch.future_scenes == "denoised":
+                self.scene_in_proj = nn.Linear(backbone.width, width)
             self.scene_embedding = learned_embedding(arch.scene_tokens, width)
             self.scene_out_proj = nn.Linear(width, backbone.width)
 
@@ -120,15 +126,15 @@ class Expert(nn.Module):
         The scene is wider than the expert, so the expert could not express the scene's noise, which
         is part of a velocity.
         """
-        x = self.embed(state, noisy, conditioning)
+        x = self.embed(state, noisy, conditioning, with_scene=context.scene is not None)
         pasts = context.cache.layers()
         modulations = conditioning.modulation.unbind(1)
         for layer, past, modulation in zip(self.layers, pasts, modulations, strict=True):
             x, _ = layer(x, context.attention, past, modulation)
-        return self.read_out(x, noisy, conditioning)
+        return self.read_out(x, noisy, conditioning, context.scene)
 
     def embed(
-        self, state: Float[Tensor, "batch state"], noisy: Flow, conditioning: TimeConditioning
+        self, state: Float[Tensor, "batch state"], noisy: Flow, conditioning: TimeConditioning, with_scene: bool
     ) -> Float[Tensor, "batch token expert_width"]:
         """Makes the expert's input tokens: [state, scene, actions]."""
         actions = self.action_in_proj(noisy.actions)
@@ -138,20 +144,30 @@ class Expert(nn.Module):
         action_tokens = self.action_time_mlp_out(F.silu(actions)).float()
         if self.arch.action_head == "clean":
             action_tokens = action_tokens + self.step_embedding
-        if not self.arch.slots:
+        if not with_scene:
             return torch.cat([state_token, action_tokens], dim=1)
-        scene_tokens = self.scene_in_proj(noisy.scene.flatten(1, 2)).float() + self.scene_embedding
+        scene_tokens = self.scene_embedding.float().expand(len(state), -1, -1)
+        if self.arch.future_scenes == "denoised":
+            scene_tokens = self.scene_in_proj(noisy.scene.flatten(1, 2)).float() + scene_tokens
         return torch.cat([state_token, scene_tokens, action_tokens], dim=1)
 
     def read_out(
-        self, x: Float[Tensor, "batch token expert_width"], noisy: Flow, conditioning: TimeConditioning
+        self,
+        x: Float[Tensor, "batch token expert_width"],
+        noisy: Flow,
+        conditioning: TimeConditioning,
+        now: Scene | None,
     ) -> Flow:
-        """Turns the last layer's tokens into the actions' velocity and the clean scene."""
+        """Turns the last layer's tokens into the actions' velocity and, given the scene `now`, the future scenes."""
         arch = self.arch
-        _, scene_tokens, action_tokens = self.norm(x).split([1, arch.scene_tokens, arch.horizon], dim=1)
-        clean_scene = noisy.scene  # Without slots it is empty.
-        if arch.slots:
-            clean_scene = self.scene_out_proj(scene_tokens).float().view_as(noisy.scene)
+        scene_count = 0 if now is None else arch.scene_tokens
+        _, scene_tokens, action_tokens = self.norm(x).split([1, scene_count, arch.horizon], dim=1)
+        clean_scene = noisy.scene  # Without scene tokens it is empty.
+        if now is not None:
+            clean_scene = self.scene_out_proj(scene_tokens).float().unflatten(1, (-1, arch.slots))
+            if arch.predicts_change:
+                # A head that has learned little then hands the scene on, and does not erase it.
+                clean_scene = clean_scene + now.detach()[:, None]
 
         output = self.action_out_proj(action_tokens)
         if arch.action_head == "velocity":
@@ -166,14 +182,17 @@ def euler_step(
     noise: Flow,
     action_mask: Bool[Tensor, " action"],
     conditioning: TimeConditioning,
-    steps: int,
+    arch: Architecture,
 ) -> Flow:
-    """Takes one of `steps` equal steps from noise at time 1 to clean actions and scenes at time 0."""
+    """Takes one of the equal steps from noise at time 1 to clean actions and scenes at time 0."""
     velocity, clean_scene = predicted
-    remaining_steps = (conditioning.time * steps).round()
+    steps = arch.euler_steps
     # No loss trains the velocity of padding dimensions. They follow the path that they have in
     # training, from their noise to zero.
     velocity = torch.where(action_mask, velocity, noise.actions)
     actions = noisy.actions - velocity / steps
+    if arch.future_scenes == "queried":
+        return Flow(actions, clean_scene)
+    remaining_steps = (conditioning.time * steps).round()
     scene = noisy.scene - (noisy.scene - clean_scene) / remaining_steps
     return Flow(actions, scene)

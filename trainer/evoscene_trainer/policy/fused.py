@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from evoscene_trainer.policy.architecture import Backbone
 from evoscene_trainer.policy.compiling import compiled, wrap_blocks
-from evoscene_trainer.policy.expert import Flow, TimeConditioning, euler_step
+from evoscene_trainer.policy.expert import Flow, Scene, TimeConditioning, euler_step
 from evoscene_trainer.policy.layers import (
     DecoderLayer,
     FusedProjections,
@@ -29,7 +29,7 @@ from evoscene_trainer.policy.layers import (
     unit_scale,
 )
 from evoscene_trainer.policy.masks import Presence, Visibility, joint_visibility, suffix_visibility
-from evoscene_trainer.policy.network import PolicyNetwork, Scene
+from evoscene_trainer.policy.network import PolicyNetwork
 
 Tokens = Float[Tensor, "batch token width"]
 # One layer's keys, then its values, then its queries. A row is one head of one token, and each of
@@ -191,37 +191,41 @@ class FusedNetwork:
         self,
         buffers: Sequence[Buffer],
         present: Presence,
+        scene: Scene,
         state: Float[Tensor, "batch state"],
         noise: Flow,
         action_mask: Bool[Tensor, " action"],
     ) -> Flow:
         """Turns noise into clean actions and future scenes."""
-        attention = fused_attention_inputs(
-            suffix_visibility(self._arch, present),
-            self._arch.backbone,
-            self._capacity(present),
-            buffers[0].dtype,
-        )
+        arch = self._arch
+        attentions: dict[bool, FusedAttentionInputs] = {}  # With and without the scene tokens.
         # If `flow` were `noise` itself, the first step would need a compiled graph of its own.
         flow = Flow(noise.actions.clone(), noise.scene.clone())
-        for conditioning in self._euler_schedule:
-            x = self._embed_flow(state, flow, conditioning)
+        for step, conditioning in enumerate(self._euler_schedule, 1):
+            with_scene = arch.slots > 0 and arch.needs_scene_tokens(step)
+            if with_scene not in attentions:
+                visibility = suffix_visibility(arch, present, with_scene)
+                capacity = self._capacity(present)
+                attentions[with_scene] = fused_attention_inputs(visibility, arch.backbone, capacity, buffers[0].dtype)
+            x = self._embed_flow(state, flow, conditioning, with_scene)
             modulations = conditioning.modulation.unbind(1)
-            x, update = _run_layers(self._expert_layers, x, attention, buffers, modulations)
-            flow = self._advance_flow(x, update, flow, noise, action_mask, conditioning)
+            x, update = _run_layers(self._expert_layers, x, attentions[with_scene], buffers, modulations)
+            now = scene if with_scene else None
+            flow = self._advance_flow(x, update, now, flow, noise, action_mask, conditioning)
         return flow
 
     def _read_out_and_step(
         self,
         x: Tokens,
         update: Tokens,
+        now: Scene | None,
         flow: Flow,
         noise: Flow,
         action_mask: Bool[Tensor, " action"],
         conditioning: TimeConditioning,
     ) -> Flow:
-        predicted = self._network.expert.read_out(x + update, flow, conditioning)
-        return euler_step(flow, predicted, noise, action_mask, conditioning, self._arch.euler_steps)
+        predicted = self._network.expert.read_out(x + update, flow, conditioning, now)
+        return euler_step(flow, predicted, noise, action_mask, conditioning, self._arch)
 
     def _capacity(self, present: Presence) -> int:
         """Counts all tokens of a chunk: the prefix, the prior and the expert's."""

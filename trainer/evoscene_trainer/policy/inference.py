@@ -14,10 +14,10 @@ from torch import Tensor
 from evoscene_schemas.devices import compiler_errors, describe_device
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_trainer.policy.cuda_graph import CudaGraph
-from evoscene_trainer.policy.expert import Flow
+from evoscene_trainer.policy.expert import Flow, Scene
 from evoscene_trainer.policy.fused import FusedNetwork
 from evoscene_trainer.policy.masks import Presence
-from evoscene_trainer.policy.network import PolicyNetwork, Scene
+from evoscene_trainer.policy.network import PolicyNetwork
 
 # In tokens, padding included. The first chunk compiles and records a graph for each of these.
 PROMPT_LENGTHS = (64, 128)
@@ -81,7 +81,7 @@ class FusedEngine(Engine):
         hidden, scene, buffers = self._fused.observe(
             images, inputs.input_ids, inputs.present, inputs.carried, inputs.is_chain_start
         )
-        clean = self._fused.sample(buffers, inputs.present, inputs.state, inputs.noise, inputs.action_mask)
+        clean = self._fused.sample(buffers, inputs.present, scene, inputs.state, inputs.noise, inputs.action_mask)
         return Outputs(hidden, scene, clean)
 
 

@@ -11,6 +11,8 @@ Rows are queries, and columns are keys:
     scene          x        all         x        x      x      x
     actions        x        all         x        x      x      x       x
 
+That is for denoised scenes. Queried scenes see the actions, and the actions do not see them.
+
 Images, language, state and actions keep the positions that LingBot-VLA gives them: a running count
 of the valid ones. Slots, prior and scene tokens are counted apart, from zero, so that they move no
 pretrained token.
@@ -26,7 +28,6 @@ from torch import Tensor
 from evoscene_trainer.policy.architecture import Architecture
 
 NO_VIEW = -1  # The view of a language token.
-SCENE_BLOCK = 1  # The expert's tokens form three blocks: the state, the scene and the actions.
 
 
 class Visibility(NamedTuple):
@@ -115,15 +116,20 @@ def joint_visibility(arch: Architecture, present: Presence) -> Visibility:
     return Visibility(positions, mask)
 
 
-def suffix_visibility(arch: Architecture, present: Presence) -> Visibility:
-    """Lays out the expert's tokens, which are [state, scene, actions].
+def suffix_visibility(arch: Architecture, present: Presence, with_scene: bool = True) -> Visibility:
+    """Lays out the expert's tokens, which are [state, scene, actions], or [state, actions].
 
     Their keys are [images, observation slots, language, prior slots, state, scene, actions].
     """
     valid = present.of_prefix(arch)
     batch = len(valid)
-    token = torch.arange(arch.suffix_tokens, device=valid.device)
-    block = (token > 0).long() + (token > arch.scene_tokens).long()
+    scene_tokens = arch.scene_tokens if with_scene else 0
+    token = torch.arange(1 + scene_tokens + arch.horizon, device=valid.device)
+    is_scene = (token > 0) & (token <= scene_tokens)
+    is_action = token > scene_tokens
+    # A token sees its own block and the earlier ones. The state is always the first.
+    is_last_block = is_action if arch.future_scenes == "denoised" else is_scene
+    block = (token > 0).long() + is_last_block.long()
 
     sees_cache = torch.cat([valid, valid.new_ones(batch, arch.slots)], dim=1)
     sees_cache = sees_cache[:, None].expand(-1, len(token), -1)
@@ -131,8 +137,7 @@ def suffix_visibility(arch: Architecture, present: Presence) -> Visibility:
     mask = torch.cat([sees_cache, sees_suffix], dim=2)
 
     prompt_end = present.prompt_start(arch) + present.token_mask.sum(dim=1, keepdim=True)
-    pretrained_positions = prompt_end + (token - arch.scene_tokens).clamp(min=0)
-    is_scene = block == SCENE_BLOCK
+    pretrained_positions = prompt_end + (token - scene_tokens).clamp(min=0)
     # The scene's positions follow those of the observation slots and the prior slots.
     scene_positions = (arch.views + 1) * arch.slots + token - 1
     return Visibility(torch.where(is_scene, scene_positions, pretrained_positions), mask)

@@ -2,7 +2,7 @@
 
 observe   images, observation slots and language: most of the work, and independent of the prior
 correct   the prior slots read the observation slots and become the scene
-sample    the expert denoises actions and future scenes together; one of those is the next prior
+sample    the expert denoises the actions and predicts future scenes; one of those is the next prior
 """
 
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor, nn
 
 from evoscene_trainer.policy.architecture import Architecture
-from evoscene_trainer.policy.expert import Context, Expert, Flow, euler_step
+from evoscene_trainer.policy.expert import Context, Expert, Flow, Scene, euler_step
 from evoscene_trainer.policy.kv_cache import KVCache
 from evoscene_trainer.policy.layers import DecoderLayer, RMSNorm, attention_inputs, learned_embedding, unit_scale
 from evoscene_trainer.policy.masks import (
@@ -24,8 +24,6 @@ from evoscene_trainer.policy.masks import (
     suffix_visibility,
 )
 from evoscene_trainer.policy.vision import VisionTower
-
-Scene = Float[Tensor, "batch slot width"]
 
 
 class Prefix(NamedTuple):
@@ -124,7 +122,7 @@ class PolicyNetwork(nn.Module):
         """Corrects the prior with what was observed. Returns the scene now, and what the expert reads."""
         arch = self.arch
         if not arch.slots:
-            return carried, self.context(prefix.cache, prefix.present)
+            return carried, self.context(prefix.cache, prefix.present, carried)
 
         x = self.slots.prior(carried, is_chain_start).to(prefix.hidden.dtype)
         positions, mask = prior_visibility(arch, prefix.present)
@@ -138,13 +136,15 @@ class PolicyNetwork(nn.Module):
             by_layer.append(keys_values)
         cache = KVCache.concatenate([prefix.cache, KVCache.from_layers(by_layer)], "token")
         scene = unit_scale(self.norm(x))
-        return scene, self.context(cache, prefix.present)
+        return scene, self.context(cache, prefix.present, scene)
 
-    def context(self, cache: KVCache, present: Presence) -> Context:
+    def context(self, cache: KVCache, present: Presence, scene: Scene | None) -> Context:
         """Pairs the VLM's keys and values with the positions and the mask of the expert's tokens."""
-        positions, mask = suffix_visibility(self.arch, present)
+        if not self.arch.slots:
+            scene = None
+        positions, mask = suffix_visibility(self.arch, present, with_scene=scene is not None)
         attention = attention_inputs(positions, mask, self.arch.backbone, cache.keys.dtype)
-        return Context(cache, attention)
+        return Context(cache, attention, present, scene)
 
     def sample(
         self,
@@ -154,10 +154,12 @@ class PolicyNetwork(nn.Module):
         action_mask: Bool[Tensor, " action"],
     ) -> Flow:
         """Turns noise into clean actions and future scenes, in `euler_steps` passes of the expert."""
+        without_scene = self.context(context.cache, context.present, scene=None)
         flow = noise
-        for conditioning in self.expert.euler_schedule():
-            predicted = self.expert(context, state, flow, conditioning)
-            flow = euler_step(flow, predicted, noise, action_mask, conditioning, self.arch.euler_steps)
+        for step, conditioning in enumerate(self.expert.euler_schedule(), 1):
+            step_context = context if self.arch.needs_scene_tokens(step) else without_scene
+            predicted = self.expert(step_context, state, flow, conditioning)
+            flow = euler_step(flow, predicted, noise, action_mask, conditioning, self.arch)
         return flow
 
     def next_prior(self, scenes: Float[Tensor, "batch key_frame slot width"]) -> Scene:

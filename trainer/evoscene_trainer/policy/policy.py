@@ -11,10 +11,9 @@ from jaxtyping import Float, UInt8
 from tokenizers import Tokenizer
 
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_trainer.policy.expert import Flow
+from evoscene_trainer.policy.expert import Flow, Scene
 from evoscene_trainer.policy.inference import Engine, Inputs
 from evoscene_trainer.policy.masks import Presence
-from evoscene_trainer.policy.network import Scene
 from evoscene_trainer.policy.prompt import encode_prompts
 from evoscene_trainer.policy.spec import PolicySpec
 
@@ -115,7 +114,7 @@ class Policy:
         noise = self._draw_noise()
         carried = self._prior
         if carried is None:  # Any value will do, since the network then takes its learned prior.
-            carried = torch.zeros_like(noise.scene[:, 0])
+            carried = noise.scene.new_zeros(1, *spec.architecture.scene_size)
         present = Presence(has_view, token_mask)
         return Inputs(pixels, input_ids, present, packed_state, action_mask, is_chain_start, carried, noise)
 

@@ -31,11 +31,14 @@ Step = tuple[dict[str, Any], float, bool, bool, dict[str, Any]]
 
 
 class MetaWorld(gymnasium.Env):
-    """One of Meta-World's tasks. In `push-v3-hidden-goal`, only the first observation shows the goal."""
+    """One of Meta-World's tasks. In `push-v3-hidden-goal`, only the first `goal_frames` observations show the goal."""
 
-    def __init__(self, task: str, cameras: Mapping[str, str] = CAMERAS, image_size: int = IMAGE_SIZE) -> None:
+    def __init__(
+        self, task: str, cameras: Mapping[str, str] = CAMERAS, image_size: int = IMAGE_SIZE, goal_frames: int = 1
+    ) -> None:
         environment_classes, expert_classes = _import_tasks()
         self._hides_goal = task == HIDDEN_GOAL
+        self._goal_frames = goal_frames
         name = "push-v3" if self._hides_goal else task
         if name not in environment_classes:
             raise _unknown_task(task, [*environment_classes, HIDDEN_GOAL])
@@ -64,10 +67,11 @@ class MetaWorld(gymnasium.Env):
         # Until the first step, the goal's marker is drawn where it was in an earlier layout.
         self._full_state, *_ = simulator.step(np.zeros(4, np.float32))
         simulator.curr_path_length = 0
-        self._draw_goal(True)
-        observation = {"pixels": self._render(), "agent_pos": self._state()}
-        self._draw_goal(False)
-        return observation, {}
+        return self.observe(), {}
+
+    def observe(self) -> dict[str, Any]:
+        """Returns what the robot senses now."""
+        return {"pixels": self._render(), "agent_pos": self._state()}
 
     def step(self, action: Action) -> Step:
         """Moves the hand by up to 1 cm along each axis, and opens or closes the gripper."""
@@ -87,6 +91,20 @@ class MetaWorld(gymnasium.Env):
             action = self._expert.get_action(self._full_state.copy())  # Some experts write to their input.
         return np.clip(action, -1, 1).astype(np.float32)
 
+    def move_object(self, shift: Float[np.ndarray, "2"]) -> bool:
+        """Slides the task's loose object along the table. Returns False for a task that has none."""
+        import mujoco
+
+        simulator = self._simulator
+        loose_joints = np.flatnonzero(simulator.model.jnt_type == mujoco.mjtJoint.mjJNT_FREE)
+        if not len(loose_joints):
+            return False
+        address = simulator.model.jnt_qposadr[loose_joints[0]]
+        simulator.data.qpos[address : address + 2] += shift
+        mujoco.mj_forward(simulator.model, simulator.data)
+        self._full_state = simulator._get_obs()
+        return True
+
     def close(self) -> None:
         """Frees the renderer."""
         if self._renderer is not None:
@@ -97,15 +115,15 @@ class MetaWorld(gymnasium.Env):
     def _state(self) -> Float[np.ndarray, " state"]:
         return self._full_state[:STATE_WIDTH].astype(np.float32)
 
-    def _draw_goal(self, is_drawn: bool) -> None:
-        if self._hides_goal:
-            self._simulator.model.site("goal").rgba[3] = float(is_drawn)
-
     def _render(self) -> dict[str, Picture]:
+        simulator = self._simulator
+        if self._hides_goal:
+            simulator.model.site("goal").rgba[3] = float(simulator.curr_path_length < self._goal_frames)
         images = {}
         if self._renderer is not None:
             for view, camera in self._cameras.items():
-                self._renderer.update_scene(self._simulator.data, camera)
+                self._renderer.update_scene(simulator.data, camera)
+                _drop_unseen_meshes(self._renderer.scene, simulator.model, simulator.data, camera)
                 images[view] = self._renderer.render()
         return images
 
@@ -155,6 +173,24 @@ def _make_renderer(model: Any, size: int) -> Any:
     renderer.scene.flags[mujoco.mjtRndFlag.mjRND_SHADOW] = False
     renderer.scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = False
     return renderer
+
+
+def _drop_unseen_meshes(scene: Any, model: Any, data: Any, camera: str) -> None:
+    """Takes the meshes that lie wholly outside the picture out of the scene. No pixel changes.
+
+    A software renderer spends most of its time on the corners of the arm's triangles, seen or not.
+    """
+    import mujoco
+
+    pose = data.camera(camera)
+    centres = (data.geom_xpos - pose.xpos) @ pose.xmat.reshape(3, 3)  # The camera looks along its -z.
+    half_angle = np.radians(model.camera(camera).fovy[0] / 2)
+    sideways = np.abs(centres[:, :2]).max(axis=1)
+    distance_outside = sideways * np.cos(half_angle) + centres[:, 2] * np.sin(half_angle)
+    is_unseen = distance_outside > model.geom_rbound
+    for geom in scene.geoms[: scene.ngeom]:
+        if geom.type == mujoco.mjtGeom.mjGEOM_MESH and is_unseen[geom.objid]:
+            geom.type = mujoco.mjtGeom.mjGEOM_NONE
 
 
 def _no_renderer(error: Exception) -> EvoSceneError:

@@ -57,6 +57,7 @@ class RunRecord(Record):
     identity: str | None = None  # Its checkpoints have the same. Format 1 has none.
     planned_steps: int | None = None  # `config.steps`, or what the epochs come to.
     ancestry: Ancestry = Ancestry()
+    standardised: bool = False  # Whether the teachers' targets are. Those of format 1 are not.
 
     @property
     def length(self) -> int | None:

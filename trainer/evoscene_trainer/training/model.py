@@ -19,8 +19,16 @@ from evoscene_trainer.weights.lora import add_adapters
 from evoscene_trainer.weights.origin import Origin
 from evoscene_trainer.weights.pretrained import Match
 
-# Each starts as zeros so that what it adds to a pretrained path is at first nothing.
-ZERO_AT_FIRST = (".bias", ".gamma.weight", ".beta.weight", ".lora_B.default.weight", ".view_offset")
+# Each starts as zeros, so that it at first adds nothing to a pretrained path, a mean or the scene now.
+ZERO_AT_FIRST = (
+    ".bias",
+    ".gamma.weight",
+    ".beta.weight",
+    ".lora_B.default.weight",
+    ".view_offset",
+    ".to_deviations.weight",
+    ".scene_out_proj.weight",
+)
 
 
 class Trained(NamedTuple):
@@ -36,7 +44,7 @@ def build_on_meta(record: RunRecord) -> Objective:
     """Builds the model on the meta device, where it has shapes and takes no memory."""
     config = record.config
     with torch.device("meta"):
-        model = Objective(record.policy.architecture, config, record.teachers)
+        model = Objective(record.policy.architecture, config, record.teachers, record.standardised)
     if config.lora.rank:
         add_adapters(model, config)
     return model

@@ -37,7 +37,7 @@ def plan_run(corpus: Corpus, config: Config, origin: Origin | None, tokenizer: T
     )
     camera_sets = [source.store.views for source in corpus.sources]
     spec = PolicySpec(
-        architecture=_architecture(corpus, config, backbone),
+        architecture=_architecture(corpus, config, backbone, origin),
         robot=corpus.robot,
         views=corpus.views,
         camera_sets=tuple(dict.fromkeys(camera_sets)),
@@ -57,6 +57,7 @@ def plan_run(corpus: Corpus, config: Config, origin: Origin | None, tokenizer: T
         tokenizer=tokenizer_checksum(tokenizer),
         identity=uuid.uuid4().hex,
         ancestry=origin.ancestry if isinstance(origin, OwnWeights) else Ancestry(),
+        standardised=True,
     )
 
 
@@ -103,10 +104,13 @@ def _check_vocabulary(tokenizer: Tokenizer, backbone: Backbone) -> None:
         )
 
 
-def _architecture(corpus: Corpus, config: Config, backbone: Backbone) -> Architecture:
+def _architecture(corpus: Corpus, config: Config, backbone: Backbone, origin: Origin | None) -> Architecture:
     model = config.model
     depth = corpus.targets.get("depth")
     rounded_image_size = TOKEN_PIXELS * math.ceil(corpus.image_size / TOKEN_PIXELS)
+    predicts_change = True
+    if isinstance(origin, OwnWeights) and origin.spec.architecture.slots:
+        predicts_change = origin.spec.architecture.predicts_change  # A trained head keeps its meaning.
     return Architecture(
         backbone=backbone,
         views=len(corpus.views),
@@ -119,4 +123,6 @@ def _architecture(corpus: Corpus, config: Config, backbone: Backbone) -> Archite
         recurrent=model.recurrent and model.slots > 0,
         euler_steps=model.euler_steps,
         action_head=model.action_head,
+        future_scenes=model.future_scenes,
+        predicts_change=predicts_change,
     )

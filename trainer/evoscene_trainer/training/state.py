@@ -152,7 +152,7 @@ class TrainState:
 
     def _zero_priors(self) -> Float[Tensor, "micro_batch lane slot width"]:
         arch = self._spec.architecture
-        shape = (self._loader.passes, self._loader.width, arch.slots, arch.backbone.width)
+        shape = (self._loader.passes, self._loader.width, *arch.scene_size)
         return torch.zeros(shape, device=self._ranks.device)
 
     def _uncompiled(self) -> AbstractContextManager:

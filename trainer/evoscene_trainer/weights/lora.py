@@ -26,11 +26,12 @@ def add_adapters(model: Objective, config: Config) -> None:
     policy = model.policy
     frozen = nn.ModuleList([policy.vision, policy.embed_tokens, policy.layers, policy.norm])
     held = {id(weight) for weight in frozen.parameters()}
+    statistics = {id(weight) for weight in model.parameters() if not weight.requires_grad}
     adapters = peft.LoraConfig(r=config.lora.rank, lora_alpha=config.lora.alpha, target_modules=TARGETS)
     peft.inject_adapter_in_model(adapters, model, ADAPTER, low_cpu_mem_usage=True)
     for weight in model.parameters():
-        weight.requires_grad_(id(weight) not in held)
-        if not weight.requires_grad and config.runtime.precision == "bf16":
+        weight.requires_grad_(id(weight) not in held and id(weight) not in statistics)
+        if id(weight) in held and config.runtime.precision == "bf16":
             weight.data = weight.data.bfloat16()  # A frozen weight needs no fp32 master.
 
 

@@ -36,6 +36,7 @@ RENAMES = {
     _DEPTH + r"layers\.0\.1\.": "depth_head.reader.mlp.",
     _DEPTH: "depth_head.",
 }
+RAW_DEPTH_OUTPUT = ("depth_head.proj_out.", "depth_head.norm_out.")
 SKIPPED = ("lm_head.weight",)  # The policy writes no text.
 # May be wider here than in the checkpoint. Zeros fill the rest, which leaves the outputs as they were.
 _WIDENED = re.compile(r"policy\.(vision\.blocks\.\d+\.mlp|expert\.(state_proj|action_in_proj|action_out_proj))\.")
@@ -84,7 +85,9 @@ def match(saved: Shapes, wanted: Shapes, where: str) -> Match:
     def fits(name: str) -> bool:
         return name in wanted and fits_into(name, saved[keys[name]], wanted[name])
 
-    # The depth head is only a warm start: it is left when this run has none, or another teacher.
+    # The depth head is only a warm start. Its last layers give raw features, and ours gives standardised ones.
+    keys = {name: key for name, key in keys.items() if not name.startswith(RAW_DEPTH_OUTPUT)}
+    # The rest is left when this run has no such head, or one of other sizes.
     depth_head = [name for name in keys if name.startswith("depth_head.")]
     if not all(map(fits, depth_head)):
         for name in depth_head:

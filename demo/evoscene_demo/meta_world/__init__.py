@@ -1,0 +1,1 @@
+"""Records the scripted experts of Meta-World as LeRobot datasets."""

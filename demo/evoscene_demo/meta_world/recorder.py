@@ -1,0 +1,92 @@
+"""Lets Meta-World's scripted expert demonstrate a task. In some episodes it recovers from a disturbance."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from evoscene_demo.meta_world.lerobot import Demonstration, LeRobotWriter
+from evoscene_schemas.errors import EvoSceneError
+from evoscene_trainer.rollout.meta_world import MetaWorld
+
+DIMENSIONS = ("x", "y", "z", "gripper")
+# A chain of training chunks may start at any of an episode's first frames, up to the spacing. On
+# the robot, a hidden goal is in view of the first chunk, so it must be in view of all of those.
+SPACING = 5
+LONGEST_EPISODE = 250  # In steps. An expert that has not succeeded by then is stuck.
+STEPS_AFTER_SUCCESS = 5
+MOST_FAILURES_IN_A_ROW = 30
+LAYOUTS = 5_000  # Only the seeds below this are recorded. `rollout` starts at 10,000.
+
+DISTURBED_SHARE = 0.75  # Of the episodes.
+DISTURBANCES = 2  # In each of those.
+LAST_DISTURBED_STEP = 60
+OBJECT_SHARE = 0.25  # Of the disturbances. The others knock the hand.
+OBJECT_METRES = (0.02, 0.08)
+KNOCK_STEPS = (2, 7)  # The hand moves about a centimetre in each.
+
+
+def record(task: str, out: Path, episodes: int, recoveries: bool = True) -> None:
+    """Writes so many successful episodes to the new folder `out`."""
+    with closing(MetaWorld(task, goal_frames=SPACING)) as env:
+        writer = LeRobotWriter(out, "metaworld", env.metadata["render_fps"], DIMENSIONS, env.task_description)
+        demonstrations = _demonstrations(env, task, recoveries)
+        with writer:
+            for _ in tqdm(range(episodes), unit="episode", disable=None):
+                writer.add(next(demonstrations))
+
+
+def _demonstrations(env: MetaWorld, task: str, recoveries: bool) -> Iterator[Demonstration]:
+    """Yields the expert's successes, layout after layout."""
+    failures = 0
+    for number in count():
+        random = np.random.default_rng([number, 1])
+        disturbed_steps: list[int] = []
+        if recoveries and random.random() < DISTURBED_SHARE:
+            disturbed_steps = random.integers(SPACING, LAST_DISTURBED_STEP, DISTURBANCES).tolist()
+        demonstration = _demonstrate(env, number % LAYOUTS, disturbed_steps, random)
+        if demonstration:
+            failures = 0
+            yield demonstration
+            continue
+        failures += 1
+        if failures == MOST_FAILURES_IN_A_ROW:
+            raise EvoSceneError(f"The scripted expert of {task} failed {failures} times in a row. Take another task.")
+
+
+def _demonstrate(
+    env: MetaWorld, layout: int, disturbed_steps: list[int], random: np.random.Generator
+) -> Demonstration | None:
+    """Plays one episode. Returns None if the expert fails."""
+    observation, _ = env.reset(seed=layout)
+    demonstration = Demonstration([], [], [])
+    last_step = None
+    for step in range(LONGEST_EPISODE):
+        if step in disturbed_steps and last_step is None:
+            _disturb(env, random)
+            observation = env.observe()
+        action = env.expert_action()
+        demonstration.images.append(observation["pixels"])
+        demonstration.states.append(observation["agent_pos"])
+        demonstration.actions.append(action)
+        if step == last_step:
+            return demonstration
+        observation, _, _, _, info = env.step(action)
+        if info["is_success"] and last_step is None:
+            last_step = step + STEPS_AFTER_SUCCESS
+    return None
+
+
+def _disturb(env: MetaWorld, random: np.random.Generator) -> None:
+    """Moves the object or knocks the hand, between two frames, so that every recorded action is the expert's."""
+    angle = random.uniform(0, 2 * np.pi)
+    direction = np.array([np.cos(angle), np.sin(angle)])
+    if random.random() < OBJECT_SHARE and env.move_object(direction * random.uniform(*OBJECT_METRES)):
+        return
+    knock = env.expert_action()  # The gripper stays as it was.
+    knock[:3] = [*direction, random.uniform(-0.5, 0.5)]
+    for _ in range(random.integers(*KNOCK_STEPS)):
+        env.step_without_images(knock)
