@@ -31,23 +31,21 @@ KNOCK_STEPS = (2, 7)  # The hand moves about a centimetre in each.
 
 def record(task: str, out: Path, episodes: int, recoveries: bool = True) -> None:
     """Writes so many successful episodes to the new folder `out`."""
-    with closing(MetaWorld(task, goal_frames=SPACING)) as env:
-        writer = LeRobotWriter(out, "metaworld", env.metadata["render_fps"], DIMENSIONS, env.task_description)
-        demonstrations = _demonstrations(env, task, recoveries)
-        with writer:
+    with closing(MetaWorld(task, goal_frames=SPACING)) as env, closing(MetaWorld(task, cameras={})) as blind_env:
+        with LeRobotWriter(out, "metaworld", env.metadata["render_fps"], DIMENSIONS, env.task_description) as writer:
+            demonstrations = _demonstrations(env, blind_env, task, recoveries)
             for _ in tqdm(range(episodes), unit="episode", disable=None):
                 writer.add(next(demonstrations))
 
 
-def _demonstrations(env: MetaWorld, task: str, recoveries: bool) -> Iterator[Demonstration]:
+def _demonstrations(env: MetaWorld, blind_env: MetaWorld, task: str, recoveries: bool) -> Iterator[Demonstration]:
     """Yields the expert's successes, layout after layout."""
     failures = 0
     for number in count():
-        random = np.random.default_rng([number, 1])
-        disturbed_steps: list[int] = []
-        if recoveries and random.random() < DISTURBED_SHARE:
-            disturbed_steps = random.integers(SPACING, LAST_DISTURBED_STEP, DISTURBANCES).tolist()
-        demonstration = _demonstrate(env, number % LAYOUTS, disturbed_steps, random)
+        # Pictures cost ten times as much as physics, so an episode is first tried without them.
+        demonstration = None
+        if _demonstrate(blind_env, number, recoveries):
+            demonstration = _demonstrate(env, number, recoveries)
         if demonstration:
             failures = 0
             yield demonstration
@@ -57,11 +55,14 @@ def _demonstrations(env: MetaWorld, task: str, recoveries: bool) -> Iterator[Dem
             raise EvoSceneError(f"The scripted expert of {task} failed {failures} times in a row. Take another task.")
 
 
-def _demonstrate(
-    env: MetaWorld, layout: int, disturbed_steps: list[int], random: np.random.Generator
-) -> Demonstration | None:
-    """Plays one episode. Returns None if the expert fails."""
-    observation, _ = env.reset(seed=layout)
+def _demonstrate(env: MetaWorld, number: int, recoveries: bool) -> Demonstration | None:
+    """Plays the episode that this number decides. Returns None if the expert fails."""
+    random = np.random.default_rng([number, 1])
+    disturbed_steps: list[int] = []
+    if recoveries and random.random() < DISTURBED_SHARE:
+        disturbed_steps = random.integers(SPACING, LAST_DISTURBED_STEP, DISTURBANCES).tolist()
+
+    observation, _ = env.reset(seed=number % LAYOUTS)
     demonstration = Demonstration([], [], [])
     last_step = None
     for step in range(LONGEST_EPISODE):

@@ -58,6 +58,7 @@ class Collator:
         self._filler_lane = filler_lane
         self._unroll = config.batch.unroll
         self._pure_noise = config.loss.pure_noise
+        self._pads_groups = config.runtime.compile  # A compiled graph has one size.
         self._group_size = _group_size(corpus, device, chunks=width * self._unroll)
         # The compiled losses have a graph for each form of targets. The first micro-batch brings all the forms, if
         # only as empty groups, so that a store that comes up later does not stop the run for the compiler.
@@ -162,7 +163,7 @@ class Collator:
         jobs: list[Job],
         is_first: bool,
     ) -> list[Targets]:
-        """Puts the chunks that have targets into groups of a fixed size, each from one store."""
+        """Puts the chunks that have targets into groups of a limited size, each from one store."""
         empty_groups = self._one_of_each_form if is_first else []
         if self._corpus.targets and (sources == NO_TARGETS).all() and not empty_groups:
             empty_groups = self._corpus.sources[:1]  # So that every rank has a gradient for the heads to reduce.
@@ -186,7 +187,7 @@ class Collator:
     ) -> list[Targets]:
         """Takes room for one store's chunks from `free`, and adds the jobs that read their features."""
         group_count = max(1, math.ceil(len(members) / self._group_size))
-        places = group_count * self._group_size
+        places = group_count * self._group_size if self._pads_groups else max(1, len(members))
         packed_groups = {}
         for role, target in source.targets.items():
             shape = (places, target.frames, source.packings[role].row_bytes)

@@ -22,7 +22,7 @@ TERMS = ("act_fm", "geo", "rep", "pred", "scene_fm")
 class Targets(NamedTuple):
     """The teachers' features, as stored, for a group of chunks from one store.
 
-    All groups of a micro-batch have the same number of members.
+    In a compiled run, all groups have the same number of members.
     """
 
     chunks: Int[Tensor, " member"]  # Where each member is in the micro-batch.
