@@ -22,6 +22,7 @@ INHERITED = (
     "model.action_head",
     "model.future_scenes",
     "model.euler_steps",
+    "model.time_shift",
     "data.layout",
     "data.normalisation",
     "data.relative_actions",

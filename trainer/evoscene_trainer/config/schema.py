@@ -75,6 +75,7 @@ class ModelConfig(Section):
     image_size: Annotated[int, Field(gt=0, multiple_of=TOKEN_PIXELS)] | None = None
     euler_steps: PositiveInt = 10
     action_head: ActionHead = "velocity"
+    time_shift: PositiveFloat = 1.0
     future_scenes: FutureScenes = "denoised"
 
 

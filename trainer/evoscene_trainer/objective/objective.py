@@ -16,7 +16,7 @@ from evoscene_trainer.objective.batch import TERMS, Batch, Targets
 from evoscene_trainer.objective.heads import DepthHead, FeatureHead, SceneDecoder
 from evoscene_trainer.objective.predictor import ScenePredictor
 from evoscene_trainer.policy.architecture import Architecture
-from evoscene_trainer.policy.expert import Context, Flow, Scene, TimeConditioning
+from evoscene_trainer.policy.expert import Context, Flow, Scene, TimeConditioning, shift_time
 from evoscene_trainer.policy.kv_cache import KVCache
 from evoscene_trainer.policy.network import PolicyNetwork, Prefix
 
@@ -73,6 +73,7 @@ class Objective(nn.Module):
         if self.at_euler_times:
             rounded_time = (batch.time * arch.euler_steps).ceil() / arch.euler_steps
             batch = batch._replace(time=rounded_time)
+        batch = batch._replace(time=shift_time(batch.time, arch.time_shift))
 
         prefix = self.policy.observe(batch.images, batch.input_ids, batch.present)
         conditioning = self.policy.expert.condition_on(batch.time)

@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from evoscene_schemas.format.record import Record
 
@@ -67,6 +67,7 @@ class Architecture(Record):
     recurrent: bool  # Whether a chunk hands its scene to the next one.
     euler_steps: PositiveInt = 10
     action_head: ActionHead = "velocity"
+    time_shift: PositiveFloat = 1.0  # Above 1, the flow's times lie nearer to pure noise.
     future_scenes: FutureScenes = "denoised"
     predicts_change: bool = False  # Whether a future scene is the scene now plus the expert's output.
 

@@ -112,7 +112,7 @@ class Expert(nn.Module):
         """Returns the conditioning for each step of sampling, from time 1 downwards."""
         steps = self.arch.euler_steps
         times = torch.arange(steps, 0, -1, device=self.frequencies.device) / steps
-        return self.condition_on(times).split(steps)
+        return self.condition_on(shift_time(times, self.arch.time_shift)).split(steps)
 
     def forward(
         self,
@@ -176,6 +176,15 @@ class Expert(nn.Module):
         return Flow(velocity, clean_scene)
 
 
+def shift_time(time: Float[Tensor, "*shape"], shift: float) -> Float[Tensor, "*shape"]:
+    """Multiplies the ratio of noise to signal by `shift`. Times 0 and 1 stay, and `1 / shift` undoes it.
+
+    A chunk's actions are so alike that even under heavy noise they give one another away. Only near
+    time 1 must the expert look at the scene, and only there does it choose between two routes.
+    """
+    return shift * time / (1 + (shift - 1) * time)
+
+
 def euler_step(
     noisy: Flow,
     predicted: Flow,
@@ -184,15 +193,24 @@ def euler_step(
     conditioning: TimeConditioning,
     arch: Architecture,
 ) -> Flow:
-    """Takes one of the equal steps from noise at time 1 to clean actions and scenes at time 0."""
+    """Takes one of the steps from noise at time 1 to clean actions and scenes at time 0."""
     velocity, clean_scene = predicted
-    steps = arch.euler_steps
     # No loss trains the velocity of padding dimensions. They follow the path that they have in
     # training, from their noise to zero.
     velocity = torch.where(action_mask, velocity, noise.actions)
-    actions = noisy.actions - velocity / steps
+    steps_in_whole, steps_in_rest = _step_counts(conditioning.time, arch)
+    actions = noisy.actions - velocity / steps_in_whole
     if arch.future_scenes == "queried":
         return Flow(actions, clean_scene)
-    remaining_steps = (conditioning.time * steps).round()
-    scene = noisy.scene - (noisy.scene - clean_scene) / remaining_steps
+    scene = noisy.scene - (noisy.scene - clean_scene) / steps_in_rest
     return Flow(actions, scene)
+
+
+def _step_counts(time: Float[Tensor, "1"], arch: Architecture) -> tuple[Tensor | int, Tensor]:
+    """Tells how many steps of the present size would cover the whole flow, and how many the rest of it."""
+    steps = arch.euler_steps
+    steps_left = (shift_time(time, 1 / arch.time_shift) * steps).round()
+    if arch.time_shift == 1:  # Whole numbers, so that nothing is rounded.
+        return steps, steps_left
+    size = time - shift_time((steps_left - 1) / steps, arch.time_shift)
+    return 1 / size, time / size

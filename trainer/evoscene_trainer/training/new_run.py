@@ -123,6 +123,7 @@ def _architecture(corpus: Corpus, config: Config, backbone: Backbone, origin: Or
         recurrent=model.recurrent and model.slots > 0,
         euler_steps=model.euler_steps,
         action_head=model.action_head,
+        time_shift=model.time_shift,
         future_scenes=model.future_scenes,
         predicts_change=predicts_change,
     )
