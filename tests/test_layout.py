@@ -24,8 +24,8 @@ ORDER = {
     "schemas/evoscene_schemas": "_torch_compat errors text utils format codec pca storage reader writer devices "
     "commands",
     "pipeline/evoscene_pipeline": "utils config sources output plan stages executors tools doctor build dry_run cli",
-    "trainer/evoscene_trainer": "policy distributed config objective runs weights data training monitoring serving "
-    "evaluation rollout train cli policy_cli __main__",
+    "trainer/evoscene_trainer": "policy distributed config objective runs weights data training monitoring "
+    "calibration serving evaluation rollout train cli policy_cli __main__",
 }
 MOST_TOP_MODULES = 8
 

@@ -32,8 +32,11 @@ class Reply(NamedTuple):
     """Holds the server's answer to one observation."""
 
     actions: NDArray[np.float32]  # [spacing, action], in the robot's units and order.
-    scene_mismatch: float | None  # None when no prior was carried.
+    scene_mismatch: float | None  # The uncalibrated signal of a policy that was trained in format 1, or else None.
     state_warning: str | None = None  # Set when the state is far outside the training data.
+    # The share of calm chunks that fit their prior better, so 1 in 100 is above 0.99.
+    # None when no prior was carried, or the policy has no calibration.
+    scene_surprise: float | None = None
 
 
 class Client:
@@ -97,7 +100,7 @@ class Client:
             warnings.warn(warning, StateWarning, stacklevel=2)
             # It warns once an episode. A warning that was made an error skips this line, and is raised every time.
             self._warned = True
-        return Reply(reply["action"], reply["scene_mismatch"], warning)
+        return Reply(reply["action"], reply["scene_mismatch"], warning, reply["scene_surprise"])
 
     def close(self) -> None:
         """Closes the connection."""

@@ -26,7 +26,9 @@ class Scripted:
     def act(self, images, state, instruction):
         world = HideAndSeek(self.seed, 0 if self.forgot and self.step >= 12 else None)
         self.step += 4
-        return Reply(demonstrate(world, 5)[self.step - 4 : self.step, 7:], float(images["head"].mean()))
+        return Reply(
+            demonstrate(world, 5)[self.step - 4 : self.step, 7:], None, scene_surprise=float(images["head"].mean())
+        )
 
 
 def test_a_roll_out_counts_what_the_world_decides():

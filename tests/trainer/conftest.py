@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from evoscene_trainer.serving.export import export_run
+from evoscene_trainer.serving.export_calibration import CalibrationOptions
 from evoscene_trainer.serving.loading import open_policy
 from testkit.serving import serving
 from testkit.stores import random_episode, write_store
@@ -60,6 +61,20 @@ def trained(root, truth):
 def exported(root, trained):
     export_run(trained, root / "policy")
     return root / "policy"
+
+
+@pytest.fixture(scope="session")
+def calm_store(root):
+    """Enough episodes for a calibration. The `trained` run has seen none of them."""
+    write_store(root / "calm", [random_episode(16, seed=100 + i) for i in range(40)], key_frames=KEY_FRAMES)
+    return root / "calm"
+
+
+@pytest.fixture(scope="session")
+def calibrated(root, trained, calm_store):
+    """The same policy as `exported`, with a `scene_surprise`."""
+    export_run(trained, root / "calibrated", options=CalibrationOptions(stores=[str(calm_store)]))
+    return root / "calibrated"
 
 
 @pytest.fixture

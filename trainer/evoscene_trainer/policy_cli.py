@@ -30,18 +30,34 @@ def export(
     push: Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="Also upload it to the Hub.")] = None,
     public: Annotated[bool, typer.Option("--public", help="Let everyone see it there. Default: private.")] = False,
     step: Step = None,
+    store: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--store", metavar="STORE", help="Calibrate on these episodes. Repeatable. Default: the run's stores."
+        ),
+    ] = None,
+    calibration_chunks: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="The most to replay; 0 skips calibration. Default: 4096.")
+    ] = None,
+    device: Device = None,
 ) -> None:
-    """Write a checkpoint's policy, to serve it, share it or train it further."""
+    """Write a checkpoint's policy and calibrate its scene_surprise, to serve it, share it or train it further."""
     from evoscene_trainer.serving.export import export_run, push_to_hub
+    from evoscene_trainer.serving.export_calibration import CalibrationOptions
 
     with plain_errors():
         if public and not push:
             raise EvoSceneError("--public is for an upload. Add --push OWNER/NAME, or leave it out.")
-        exported = export_run(run, out, step)
+        exported = export_run(run, out, step, CalibrationOptions(store or (), calibration_chunks, device))
         print(f"Exported step {exported.step} of {run} to {out}.")
         planned = exported.planned_steps
         if planned is not None and exported.step < planned:
             print(f"That is short of the {planned:,} steps that the run was planned for.")
+        if exported.calibration:
+            print(f"Its scene_surprise is calibrated on {exported.calibration}.")
+        if exported.why_uncalibrated:
+            print(f"The policy works, but gives no scene_surprise. {exported.why_uncalibrated}")
+            print("To add the signal later, export to the same folder again.")
         if push:
             address = push_to_hub(out, push, public)
             print(f"Pushed to {address}.")

@@ -66,7 +66,7 @@ def _closer_looks(folder: WorkFolder, trial: Trial, layouts: range) -> dict[str,
     return {
         "Teacher features on the same layouts": tables.anchor_table(trial, evaluation),
         "A prior carried for 30 chunks": tables.drift_table(trial, drift),
-        "scene_mismatch as a sign of disturbance": tables.mismatch_table(trial, mismatch),
+        "scene_surprise as a sign of disturbance": tables.mismatch_table(trial, mismatch),
     }
 
 

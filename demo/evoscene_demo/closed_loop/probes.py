@@ -52,7 +52,7 @@ def drift(client: Client, layouts: range) -> dict[str, list[list[float]]]:
 
 
 def disturbances(client: Client, layouts: range) -> dict[str, dict[str, list[float | None]]]:
-    """Measures `scene_mismatch` at one chunk, with and without a disturbance just before that chunk.
+    """Measures `scene_surprise` at one chunk, with and without a disturbance just before that chunk.
 
     `pushed`: before the second, third or fourth chunk, all that stands on the table is pushed aside
     in a random direction. `moved`: before the second chunk, the block changes places with another
@@ -67,18 +67,18 @@ def disturbances(client: Client, layouts: range) -> dict[str, dict[str, list[flo
         places_further = int(random.integers(1, 4))
 
         world = _world_after(client, seed, chunks_before_push)
-        pushed["calm"].append(ask_policy(client, world).scene_mismatch)
+        pushed["calm"].append(ask_policy(client, world).scene_surprise)
 
         world = _world_after(client, seed, chunks_before_push)
         world.push_aside(PUSH_METRES * np.array([np.cos(angle), np.sin(angle), 0]))
-        pushed["disturbed"].append(ask_policy(client, world).scene_mismatch)
+        pushed["disturbed"].append(ask_policy(client, world).scene_surprise)
 
         world = _world_after(client, seed, chunks=1)
-        moved["calm"].append(ask_policy(client, world).scene_mismatch)
+        moved["calm"].append(ask_policy(client, world).scene_surprise)
 
         world = _world_after(client, seed, chunks=1)
         world.move_block((world.place + places_further) % len(world.seats))
-        moved["disturbed"].append(ask_policy(client, world).scene_mismatch)
+        moved["disturbed"].append(ask_policy(client, world).scene_surprise)
     return {"pushed": pushed, "moved": moved}
 
 

@@ -65,7 +65,7 @@ def drift_table(trial: Trial, result: Mapping[str, Any]) -> str:
 
 
 def mismatch_table(trial: Trial, result: Mapping[str, Any]) -> str:
-    """Shows how well `scene_mismatch` tells disturbed chunks from calm ones, from `probes.disturbances`."""
+    """Shows how well `scene_surprise` tells disturbed chunks from calm ones, from `probes.disturbances`."""
     rows = []
     for disturbance, scores in result.items():
         calm = scores["calm"]

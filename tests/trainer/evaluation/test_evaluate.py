@@ -9,8 +9,8 @@ from PIL import Image
 
 from evoscene_schemas import open_store
 from evoscene_schemas.reader.store import Store
+from evoscene_trainer.data.replay import ReplayData
 from evoscene_trainer.data.split import Episodes
-from evoscene_trainer.evaluation.replay import ReplayData
 from evoscene_trainer.runs.folder import RunFolder
 from testkit.serving import CAMERAS, policy_command
 from testkit.stores import TEACHERS, card, random_episode, stand_in_features, write_store
@@ -30,7 +30,7 @@ def held_out(trained):
 def test_the_report_is_that_of_a_replay_by_hand(exported, policy, root, truth, held_out, tmp_path):
     report, said = evaluate(exported, root / "store", tmp_path)
     assert (report["episodes"], report["chunks"], report["trained_on"], report["anchors"]) == (held_out, 8, 0, None)
-    errors, borders, recorded_borders, mismatches = [], [], [], []
+    errors, borders, recorded_borders = [], [], []
     for episode in (truth[name] for name in held_out):
         policy.reset()
         views = [dict(zip(CAMERAS, images, strict=True)) for images in episode.images]
@@ -39,14 +39,14 @@ def test_the_report_is_that_of_a_replay_by_hand(exported, policy, root, truth, h
         errors += list(np.abs(actions - episode.action))
         borders += list(np.abs(np.diff(actions, axis=0))[3::4])
         recorded_borders += list(np.abs(np.diff(episode.action, axis=0))[3::4])
-        mismatches += [chunk.scene_mismatch for chunk in chunks[1:]]
     assert report["action_error"]["carried"] == pytest.approx(np.mean(errors, axis=0), rel=1e-5)
     assert report["action_error"]["fresh"] != report["action_error"]["carried"]
     assert report["step_across_borders"]["carried"] == pytest.approx(np.mean(borders, axis=0), rel=1e-5)
     assert report["step_across_borders"]["recorded"] == pytest.approx(np.mean(recorded_borders, axis=0), rel=1e-5)
-    assert report["scene_mismatch"]["mean"] == pytest.approx(np.mean(mismatches))
+    assert report["scene_surprise"] is report["scene_mismatch"] is None
+    assert "scene_surprise: none" in said
     by_place = report["by_place_in_chain"]
-    assert (by_place["carried"][0], by_place["mismatch"][0]) == (by_place["fresh"][0], None)
+    assert (by_place["carried"][0], by_place["surprise"][0]) == (by_place["fresh"][0], None)
     assert "all held out" in said
     for name in ("summary.png", "episode.png"):
         assert np.asarray(Image.open(tmp_path / name)).std() > 10

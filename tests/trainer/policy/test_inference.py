@@ -75,9 +75,7 @@ def two_robots(policy):
         for turn, text in enumerate(TEXTS)
         for number, robot in enumerate(robots)
     ]
-    return np.concatenate(
-        [[*chunk.actions.flat, *chunk.scene.cpu().flatten(), chunk.scene_mismatch or 0] for chunk in chunks]
-    )
+    return np.concatenate([[*chunk.actions.flat, *chunk.scene.cpu().flatten()] for chunk in chunks])
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ class Scripted:
     def infer(self, images, state, instruction):
         actions = self.script(self.seed, images, state, self.is_first_chunk)
         self.is_first_chunk = False
-        return SimpleNamespace(actions=actions, state_warning=None)
+        return SimpleNamespace(actions=actions, state_warning=None, scene_surprise=None)
 
 
 def play(script, camera_of_view, **settings):

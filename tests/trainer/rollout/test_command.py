@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from evoscene_trainer.serving.loading import open_policy
 from testkit.serving import CAMERAS, policy_command
 from tests.trainer.rollout import worlds
 from tests.trainer.rollout.scripted import play
@@ -74,6 +75,23 @@ def test_each_episode_gets_the_actions_of_a_policy_of_its_own(exported, policy, 
     assert actions == {seed: by_hand(policy, seed, reset_prior) for seed in range(20, 24)}
     assert actions[21] != by_hand(policy, 21, not reset_prior)
     assert read_report(tmp_path / "out")["carries_prior"] is not reset_prior
+
+
+def test_the_report_has_the_surprise_of_each_chunk(calibrated, tmp_path):
+    printed = roll_out(calibrated, tmp_path, f"{WORLDS}:Walk", "--seed", 21, "--episodes", 1, "--videos", 0)
+    policy, expected = open_policy(calibrated, "cpu"), []
+    infer = policy.infer
+
+    def noting_infer(*arguments):
+        chunk = infer(*arguments)
+        expected.append(chunk.scene_surprise)
+        return chunk
+
+    policy.infer = noting_infer
+    by_hand(policy, 21, reset_prior=False)
+    assert [value is None for value in expected] == [True, False, False]
+    assert read_report(tmp_path)["episodes"][0]["scene_surprise"] == expected
+    assert f"above 0.99 in {np.mean(np.greater(expected[1:], 0.99)):.1%} of the chunks of" in printed
 
 
 def test_the_report_and_videos_do_not_depend_on_the_workers(exported, tmp_path, monkeypatch):

@@ -90,13 +90,10 @@ def test_lora_is_merged_with_nothing_rounded_away(root, truth, tmp_path, precisi
 
 def test_a_reset_clears_the_prior_and_a_seed_repeats_the_noise(policy):
     first, second = (policy.infer(*observation(0)) for _ in range(2))
-    assert first.scene_mismatch is None
-    prior, scene = first.next_prior[0].numpy(), second.scene[0].numpy()
-    cosines = [a @ b / np.linalg.norm(a) / np.linalg.norm(b) for a, b in zip(prior, scene, strict=True)]
-    assert second.scene_mismatch == pytest.approx(1 - np.mean(cosines), abs=1e-5)
+    assert not torch.equal(first.scene, second.scene)
     policy.reset(seed=0)
     again = policy.infer(*observation(0))
-    assert again.scene_mismatch is None
+    assert torch.equal(again.scene, first.scene)
     assert np.array_equal(again.actions, first.actions)
 
 

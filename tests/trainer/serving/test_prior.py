@@ -13,8 +13,14 @@ from tests.trainer.serving.clients import RESET, connection, stock_client
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Of how openpi's client connects.
 
 
+@pytest.fixture
+def policy(calibrated):
+    """Its replies show whether a prior was carried."""
+    return open_policy(calibrated, "cpu")
+
+
 def carried(infer, requests):
-    return [infer(request)["scene_mismatch"] is not None for request in requests]
+    return [infer(request)["scene_surprise"] is not None for request in requests]
 
 
 def at(*steps, form=as_openpi):
@@ -93,16 +99,17 @@ def test_whole_chunks_still_refuses_what_shows_the_prior_to_be_stale(policy):
         carried(connection(policy, whole_chunks=True), at(0, 2))
 
 
-def test_reset_prior_starts_every_chunk_fresh_for_any_client_and_says_so(exported, policy):
-    with serving(exported, "--reset-prior") as port, Client(port=port) as ours:
+def test_reset_prior_starts_every_chunk_fresh_for_any_client_and_says_so(calibrated, policy):
+    with serving(calibrated, "--reset-prior") as port, Client(port=port) as ours:
         theirs = stock_client(port)
         assert not theirs.get_server_metadata()["carries_prior"]
+        assert not theirs.get_server_metadata()["gives_surprise"]
         for seed in range(3):
             policy.reset()
             is_chain_start = policy.act(*observation(seed))
             assert np.array_equal(theirs.infer(as_openpi(seed))["actions"], is_chain_start)
             reply = ours.act(*observation(seed), step=seed)
-            assert np.array_equal(reply.actions, is_chain_start) and reply.scene_mismatch is None
+            assert np.array_equal(reply.actions, is_chain_start) and reply.scene_surprise is None
 
 
 def test_a_policy_without_a_memory_takes_any_client(root, truth, tmp_path):

@@ -33,8 +33,7 @@ def test_a_lingbot_client_gets_what_the_python_policy_gives(port, policy):
             reply, chunk = client.infer(as_lingbot(seed)), policy.infer(*observation(seed))
             assert (reply["action"].shape, reply["action"].dtype) == ((4, 14), np.float32)
             assert np.array_equal(reply["action"], chunk.actions)
-            assert reply["scene_mismatch"] == chunk.scene_mismatch
-            assert (reply["scene_mismatch"] is None) == (seed == 0)
+            assert reply["scene_surprise"] is reply["scene_mismatch"] is None  # It has no calibration.
             assert set(reply["server_timing"]) == {"infer_ms", "prev_total_ms"}
 
 

@@ -12,25 +12,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from jaxtyping import Float
 
-from evoscene_trainer.evaluation.replay import RecordedChunk
-from evoscene_trainer.policy.network import Scene
-from evoscene_trainer.policy.policy import Chunk, scene_mismatch
+from evoscene_trainer.data.replay import RecordedChunk
+from evoscene_trainer.policy.policy import Chunk
 from evoscene_trainer.policy.spec import PolicySpec
 
 Actions = Float[np.ndarray, "step action"]
 
 PREDICTED_KINDS = ("carried", "fresh")
 KINDS = (*PREDICTED_KINDS, "recorded")
-PERCENTILES = (50, 95, 99)
-# This many of the first scenes are kept, to show what the mismatch is between unrelated scenes.
-KEPT_SCENES = 256
 
 
 class ActionScores:
-    """Adds up the action errors, the smoothness and the scene mismatch over many chunks."""
+    """Adds up the action errors and the smoothness over many chunks."""
 
     def __init__(self, spec: PolicySpec) -> None:
         self._spec = spec
@@ -39,14 +34,10 @@ class ActionScores:
         self._errors: dict[str, list[Actions]] = defaultdict(list)
         self._steps_inside: dict[str, list[Actions]] = defaultdict(list)
         self._steps_across: dict[str, list[Actions]] = defaultdict(list)
-        # By kind of actions, or "mismatch", and then by place in the chain:
+        # By kind of actions, and then by place in the chain:
         self._by_place: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
-        # Carried priors, and the scenes that they were corrected to:
-        self._priors: list[Scene] = []
-        self._scenes: list[Scene] = []
         # Of the chunk before:
         self._previous_actions: dict[str, Actions] | None = None
-        self._previous_prior: Scene | None = None
 
     def add(self, recorded: RecordedChunk, carried: Chunk, fresh: Chunk) -> dict[str, Actions]:
         """Scores one chunk, and returns the actions that were compared, by kind.
@@ -61,19 +52,9 @@ class ActionScores:
         }
         self._add_smoothness(actions, recorded.place_in_chain)
         self._add_errors(actions, recorded.place_in_chain)
-        self._add_mismatch(carried, recorded.place_in_chain)
         self._previous_actions = actions
-        self._previous_prior = carried.next_prior
         self.chunks += 1
         return actions
-
-    @property
-    def mismatches(self) -> list[float]:
-        """The scene mismatch of every chunk that had a carried prior."""
-        mismatches = []
-        for values in self._by_place["mismatch"].values():
-            mismatches.extend(values)
-        return mismatches
 
     def report(self) -> dict[str, Any]:
         """Returns the scores, as they stand in `report.json`."""
@@ -83,7 +64,6 @@ class ActionScores:
             "step_inside_chunks": _means_by_kind(self._steps_inside, KINDS),
             "step_across_borders": _means_by_kind(self._steps_across, KINDS),
             "by_place_in_chain": self._report_by_place(),
-            "scene_mismatch": self._report_mismatch(),
         }
 
     def _add_smoothness(self, actions: Mapping[str, Actions], place: int) -> None:
@@ -104,36 +84,12 @@ class ActionScores:
             normalised_error = (error.mean(axis=0) / divisor).sum() / moving_dimensions
             self._by_place[kind][place].append(float(normalised_error))
 
-    def _add_mismatch(self, carried: Chunk, place: int) -> None:
-        if carried.scene_mismatch is None:
-            return
-        self._by_place["mismatch"][place].append(carried.scene_mismatch)
-        if self._previous_prior is not None and len(self._scenes) < KEPT_SCENES:
-            self._priors.append(self._previous_prior.cpu())
-            self._scenes.append(carried.scene.cpu())
-
     def _report_by_place(self) -> dict[str, list[Any]]:
         places = range(len(self._by_place["carried"]))
         report: dict[str, list[Any]] = {}
         report["chunks"] = [len(self._by_place["carried"][place]) for place in places]
-        for name in (*PREDICTED_KINDS, "mismatch"):
+        for name in PREDICTED_KINDS:
             report[name] = [_mean_or_none(self._by_place[name].get(place)) for place in places]
-        return report
-
-    def _report_mismatch(self) -> dict[str, float | None] | None:
-        mismatches = self.mismatches
-        if not mismatches:
-            return None
-        report = {"mean": _mean_or_none(mismatches)}
-        for percentile in PERCENTILES:
-            report[f"p{percentile}"] = float(np.percentile(mismatches, percentile))
-
-        priors = torch.cat(self._priors)
-        scenes = torch.cat(self._scenes)
-        unrelated = []
-        for shift in range(1, len(scenes)):  # Pairs each prior with the scene of every other chunk.
-            unrelated.append(scene_mismatch(priors, scenes.roll(shift, 0)))
-        report["against_other_scenes"] = _mean_or_none(unrelated)
         return report
 
 

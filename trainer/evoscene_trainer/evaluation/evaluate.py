@@ -3,16 +3,18 @@
 import json
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.format.manifest import Episode
 from evoscene_schemas.reader.store import Store, open_store
+from evoscene_trainer.data.replay import ReplayData
 from evoscene_trainer.evaluation.action_scores import ActionScores
 from evoscene_trainer.evaluation.feature_scores import FeatureScores
 from evoscene_trainer.evaluation.plots import Trace, plot_episode, plot_summary
-from evoscene_trainer.evaluation.replay import ReplayData
+from evoscene_trainer.evaluation.signal_scores import SignalScores
 from evoscene_trainer.evaluation.summary import summary_lines
 from evoscene_trainer.policy.policy import Policy
 from evoscene_trainer.runs.files import write_whole
@@ -49,20 +51,25 @@ def evaluate_policy(
 
     # Only a run has the heads that predict features.
     feature_scores = FeatureScores(run, store, data, episodes) if run else None
-    action_scores, traces = _replay(policy, seed, data, episodes, feature_scores)
+    action_scores, signal_scores, traces = _replay(policy, seed, data, episodes, feature_scores)
 
-    report = {
+    report: dict[str, Any] = {
         "format_version": REPORT_VERSION,
         "episodes": [episode.name for episode in episodes],
         "step": run.step if run else None,
         "trained_on": sum(episode.name in trained_names for episode in episodes),
         "known_by_content": all(trained.marks is not None for trained in training.stores),
         "chunks": action_scores.chunks,
+        "carries_prior": policy.spec.architecture.recurrent,
+        "calibrated": policy.calibration is not None,
         **action_scores.report(),
+        **signal_scores.report(),
         "anchors": feature_scores.report() if feature_scores else None,
     }
+    by_place = report["by_place_in_chain"]
+    by_place |= signal_scores.by_place(len(by_place["chunks"]))
     write_whole(out / REPORT, json.dumps(report, indent=1))
-    plot_summary(report, action_scores.mismatches, out / SUMMARY_PLOT)
+    plot_summary(report, signal_scores, out / SUMMARY_PLOT)
     plot_episode(episodes[0].name, report["dimensions"], traces, out / EPISODE_PLOT)
 
     lines = summary_lines(report)
@@ -106,9 +113,10 @@ def _replay(
     data: ReplayData,
     episodes: Sequence[Episode],
     feature_scores: FeatureScores | None,
-) -> tuple[ActionScores, list[Trace]]:
-    """Scores every chunk. Returns the action scores, and the first episode's actions for its plot."""
+) -> tuple[ActionScores, SignalScores, list[Trace]]:
+    """Scores every chunk. Returns the scores, and the first episode's actions for its plot."""
     action_scores = ActionScores(policy.spec)
+    signal_scores = SignalScores()
     traces = []
     # Both draw the same noise, so that only the prior differs.
     with_prior = policy.twin(seed)
@@ -118,11 +126,13 @@ def _replay(
             if recorded.place_in_chain == 0:
                 with_prior.reset()
             without_prior.reset()
+            prior = with_prior.prior
             carried = with_prior.infer(recorded.images, recorded.state, recorded.instruction)
             fresh = without_prior.infer(recorded.images, recorded.state, recorded.instruction)
             actions = action_scores.add(recorded, carried, fresh)
+            signal_scores.add(recorded.place_in_chain, prior, carried)
             if episode is episodes[0]:
                 traces.append(Trace(recorded.frame, actions))
             if feature_scores:
                 feature_scores.add(episode, recorded, carried)
-    return action_scores, traces
+    return action_scores, signal_scores, traces

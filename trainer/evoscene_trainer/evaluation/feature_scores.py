@@ -22,7 +22,7 @@ from evoscene_schemas.format.chunks import action_chunks, target_rows
 from evoscene_schemas.format.manifest import Episode
 from evoscene_schemas.format.teacher import Role, TeacherCard
 from evoscene_schemas.reader.store import Store
-from evoscene_trainer.evaluation.replay import RecordedChunk, ReplayData
+from evoscene_trainer.data.replay import RecordedChunk, ReplayData
 from evoscene_trainer.policy.policy import Chunk
 
 if TYPE_CHECKING:

@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from evoscene_trainer.evaluation.action_scores import Actions
+from evoscene_trainer.evaluation.signal_scores import SignalScores
 from evoscene_trainer.evaluation.summary import Report
 
 COLOURS = {"carried": "#1f6fd0", "fresh": "#e08a1e", "recorded": "#444444"}
@@ -22,6 +23,7 @@ STYLE: Any = {
     "axes.spines.right": False,
 }
 COLUMNS = 4
+SURPRISE_BINS = 20
 DPI = 110
 BAR_GROUP_WIDTH = 0.8  # Of the bars of one dimension together. Dimensions are 1 apart.
 
@@ -34,15 +36,18 @@ class Trace(NamedTuple):
 
 
 @matplotlib.rc_context(STYLE)
-def plot_summary(report: Report, mismatches: Sequence[float], path: Path) -> None:
-    """Draws the errors, the jumps between chunks, the drift along a chain and the scene mismatch."""
+def plot_summary(report: Report, signal: SignalScores, path: Path) -> None:
+    """Draws the errors, the jumps between chunks, the drift along a chain and the policy's signal."""
     figure = Figure(figsize=(12, 8), layout="constrained")
-    (error_axes, border_axes), (drift_axes, mismatch_axes) = figure.subplots(2, 2)
+    (error_axes, border_axes), (drift_axes, signal_axes) = figure.subplots(2, 2)
     dimensions = report["dimensions"]
     _plot_bars(error_axes, dimensions, report["action_error"], "Mean absolute action error, in the robot's units")
     _plot_bars(border_axes, dimensions, report["step_across_borders"], "Mean step from one chunk to the next")
     _plot_drift(drift_axes, report)
-    _plot_mismatches(mismatch_axes, report, mismatches)
+    if signal.mismatches and not signal.surprises:
+        _plot_mismatches(signal_axes, report, signal.mismatches)
+    else:
+        _plot_surprises(signal_axes, signal.surprises)
     figure.savefig(path, dpi=DPI)
 
 
@@ -92,11 +97,19 @@ def _plot_drift(axes: Axes, report: Report) -> None:
     axes.legend()
 
 
+def _plot_surprises(axes: Axes, surprises: Sequence[float]) -> None:
+    axes.set(title="Surprise at the recorded chunks", xlabel="scene_surprise", ylabel="chunks")
+    if not surprises:
+        axes.text(0.5, 0.5, "No chunk had a scene_surprise", ha="center")
+        return
+    axes.hist(surprises, bins=SURPRISE_BINS, range=(0, 1), color=COLOURS["carried"])
+    even_count = len(surprises) / SURPRISE_BINS
+    axes.axhline(even_count, color=COLOURS["recorded"], linestyle="--", label="expected of calm chunks")
+    axes.legend()
+
+
 def _plot_mismatches(axes: Axes, report: Report, mismatches: Sequence[float]) -> None:
     axes.set(title="Carried prior against the corrected scene", xlabel="scene_mismatch", ylabel="chunks")
-    if not mismatches:
-        axes.text(0.5, 0.5, "No prior was carried", ha="center")
-        return
     axes.hist(mismatches, bins=40, color=COLOURS["carried"])
     unrelated = report["scene_mismatch"]["against_other_scenes"]
     if unrelated is not None:

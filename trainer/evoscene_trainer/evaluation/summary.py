@@ -13,7 +13,9 @@ def summary_lines(report: Report) -> list[str]:
     """Returns the lines of the summary."""
     lines = [_headline(report), ""]
     lines += _action_table(report)
-    lines += ["", _mismatch_line(report)]
+    lines += ["", _surprise_line(report)]
+    if report["scene_mismatch"]:
+        lines.append(_mismatch_line(report))
     lines += _feature_lines(report)
     if not report["known_by_content"]:
         lines.append(
@@ -57,10 +59,20 @@ def _action_table(report: Report) -> list[str]:
     return rows
 
 
+def _surprise_line(report: Report) -> str:
+    statistics = report["scene_surprise"]
+    if report["carries_prior"] and not report["calibrated"]:
+        return "scene_surprise: none, since only `evoscene-policy export` calibrates it"
+    if statistics is None:
+        return "scene_surprise: no prior was carried"
+    figures = []
+    for threshold, share in statistics["share_above"].items():
+        figures.append(f"{share:.1%} of chunks are above {threshold} ({1 - float(threshold):.0%} expected)")
+    return "scene_surprise: " + ", and ".join(figures)
+
+
 def _mismatch_line(report: Report) -> str:
     statistics = report["scene_mismatch"]
-    if statistics is None:
-        return "scene_mismatch: no prior was carried"
     figures = [f"{name} {_format_number(value)}" for name, value in statistics.items()]
     return "scene_mismatch: " + ", ".join(figures)
 

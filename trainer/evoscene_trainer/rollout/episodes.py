@@ -6,7 +6,7 @@ round differently for each number of environments. Meanwhile, the other environm
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tqdm import tqdm
 
@@ -29,6 +29,7 @@ class Episode:
     steps: int = 0
     clipped_steps: int = 0
     state_warning: str | None = None  # The first one.
+    scene_surprise: list[float | None] = field(default_factory=list)  # For each chunk.
     video: bytes | None = None
 
 
@@ -84,6 +85,7 @@ class Scheduler:
             policy.reset()  # The noise goes on as it would with the prior, so that only the prior differs.
         chunk = policy.infer(observation.images, observation.state, observation.instruction)
         episode.state_warning = episode.state_warning or chunk.state_warning
+        episode.scene_surprise.append(chunk.scene_surprise)
         worker.send(Player.execute, chunk.actions)
 
     def _finish(self, worker: Worker, ending: Ending) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.utils.intervals import wilson
+from evoscene_trainer.policy.surprise import ALARM
 from evoscene_trainer.rollout.episodes import Episode
 from evoscene_trainer.rollout.video import SUFFIX
 from evoscene_trainer.runs.files import PARTIAL, write_whole
@@ -60,10 +61,27 @@ def summary(report: Mapping[str, Any], out: Path) -> str:
         f"{report['environment']}, {prior}: {report['successes']} of {len(episodes)} episodes succeeded.",
         f"The success rate is {report['success_rate']:.1%}, with a 95% interval of {low:.1%} to {high:.1%}.",
     ]
+    lines += _surprise_lines(episodes)
     lines += [f"Warning: {warning}" for warning in report["warnings"]]
     has_videos = any(episode["video"] for episode in episodes)
     lines.append(f"The report and the videos are in {out}." if has_videos else f"The report is in {out}.")
     return "\n".join(lines)
+
+
+def _surprise_lines(episodes: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Says how often the signal would have raised an alarm, in the successes and in the failures."""
+    figures = []
+    for outcome, success in (("successes", True), ("failures", False)):
+        surprises = []
+        for episode in episodes:
+            if episode["success"] == success:
+                surprises += [value for value in episode["scene_surprise"] if value is not None]
+        if surprises:
+            alarms = sum(value > ALARM for value in surprises)
+            figures.append(f"{alarms / len(surprises):.1%} of the chunks of {outcome}")
+    if not figures:
+        return []
+    return [f"scene_surprise was above {ALARM} in {', and '.join(figures)}."]
 
 
 def _warnings(episodes: Sequence[Episode]) -> list[str]:

@@ -19,6 +19,7 @@ TOKENIZER = "tokenizer.json"
 CHECKED = (WEIGHTS, STATISTICS, TOKENIZER)
 FILES = (*CHECKED, CONFIG, CARD)
 HEADS = "training-heads.safetensors"  # Read only by a run that starts from the policy.
+CALIBRATION = "calibration.safetensors"  # Of `scene_surprise`, if the policy has that signal.
 REMEDY = "Export or download the policy again."
 
 
@@ -37,6 +38,7 @@ class Training(Record):
     stores: tuple[TrainedOn, ...]
     normalisation: Normalisation | None = None  # Format 1 does not say.
     heads: HeadsConfig | None = None
+    gives_mismatch: bool = True  # A run that began in format 1 keeps that format's signal.
 
     @classmethod
     def of(cls, run: RunRecord) -> "Training":
@@ -52,7 +54,20 @@ class Training(Record):
             stores=run.trained_on,
             normalisation=config.data.normalisation,
             heads=config.heads,
+            gives_mismatch=run.identity is None,
         )
+
+
+class CalibrationFacts(Record):
+    """The calm chunks that set the scale of `scene_surprise`."""
+
+    chunks: int
+    episodes: int
+    held_out: bool  # Whether the policy was trained on none of them.
+
+    def __str__(self) -> str:
+        kind = "held-out episodes" if self.held_out else "episodes of the training data"
+        return f"{self.chunks:,} chunks of {self.episodes:,} {kind}"
 
 
 class Exported(Record):
@@ -61,8 +76,9 @@ class Exported(Record):
     step: int
     policy: dict[str, Any]  # A PolicySpec, less its Statistics.
     training: Training
-    checksums: dict[str, str]  # Of the CHECKED files, and of HEADS if there are any.
+    checksums: dict[str, str]  # Of the CHECKED files, and of HEADS and CALIBRATION if there are any.
     planned_steps: int | None = None
+    calibration: CalibrationFacts | None = None
 
 
 def read_export(folder: Path) -> tuple[Exported, PolicySpec]:

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from evoscene_trainer.runs.export_format import CalibrationFacts
 from evoscene_trainer.runs.record import RunRecord
 
 OFFICIAL_OWNERS = ("robbyant/", "Qwen/")  # Any other `init.weights` could be a local path.
@@ -26,7 +27,7 @@ evoscene-policy serve THIS_REPOSITORY_OR_FOLDER
 ```
 
 A reply holds {spacing} actions, in the units, order and frame rate of the training data. Execute them all before the
-next request, and reset before each episode.
+next request, and reset before each episode.{signal}
 
 ## What it was trained on
 
@@ -36,9 +37,16 @@ The licences of the starting weights, the data and the teachers may each limit i
 {facts}
 ```
 """
+CALIBRATED = """
+
+A reply's `scene_surprise` is the share of calm chunks that fitted their prior better, so a threshold of 0.99 gives
+about 1% false alarms on data like the calibration's. It was calibrated on {facts}."""
+UNCALIBRATED = """
+
+This policy has no calibration, so its replies have no `scene_surprise`."""
 
 
-def model_card(run: RunRecord, step: int, size: int) -> str:
+def model_card(run: RunRecord, step: int, size: int, calibration: CalibrationFacts | None = None) -> str:
     """Returns the card's text.
 
     Names come from datasets, so they appear only as JSON strings in a code block, where they stay text.
@@ -68,6 +76,7 @@ def model_card(run: RunRecord, step: int, size: int) -> str:
         size=size,
         step=step,
         unfinished=f", of the {planned:,} that were planned" if planned and step < planned else "",
+        signal=CALIBRATED.format(facts=calibration) if calibration else UNCALIBRATED,
         spacing=spec.architecture.spacing,
         facts="{\n" + ",\n".join(lines) + "\n}",
     )

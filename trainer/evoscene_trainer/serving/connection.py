@@ -93,6 +93,7 @@ class Connection:
         actions_key = "actions" if observation.from_openpi else "action"
         return {
             actions_key: chunk.actions,
+            "scene_surprise": chunk.scene_surprise,
             "scene_mismatch": chunk.scene_mismatch,
             "state_warning": chunk.state_warning,
         }

@@ -3,53 +3,70 @@
 import shutil
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from evoscene_schemas.devices import choose_device
 from evoscene_schemas.errors import EvoSceneError, first_line
 from evoscene_schemas.storage.retry import retrying
 from evoscene_trainer.runs.export_format import (
+    CALIBRATION,
     CARD,
     CHECKED,
     CONFIG,
     FILES,
     HEADS,
+    REMEDY,
     STATISTICS,
     TOKENIZER,
     WEIGHTS,
+    CalibrationFacts,
     Exported,
     Statistics,
     Training,
 )
-from evoscene_trainer.runs.files import PARTIAL, file_checksum, flush, write_checked_json
+from evoscene_trainer.runs.files import PARTIAL, file_checksum, flush, read_checked_json, write_checked_json
 from evoscene_trainer.runs.model_card import model_card
+from evoscene_trainer.serving.export_calibration import CalibrationOptions, add_calibration
 from evoscene_trainer.serving.loading import cast_to_bf16, read_run
 from evoscene_trainer.training.model import Trained
 
 
-def export_run(run: Path, out: Path, step: str | None = None) -> Exported:
-    """Writes the policy of a run's checkpoint to `out`, which appears whole or not at all.
+class Outcome(NamedTuple):
+    """What an export has written."""
 
-    A folder that already holds this very export is left as it is.
+    step: int
+    planned_steps: int | None
+    calibration: CalibrationFacts | None
+    why_uncalibrated: str | None  # With the remedy. None too if the policy has no prior to be surprised by.
+
+
+def export_run(run: Path, out: Path, step: str | None = None, options: CalibrationOptions | None = None) -> Outcome:
+    """Writes the policy of a run's checkpoint to `out`, which appears whole or not at all, and then calibrates it.
+
+    A folder that already holds this very policy is left as it is, except that it gains a calibration if it has none.
     """
+    options = options or CalibrationOptions()
     out = out.expanduser().resolve()
-    is_occupied = out.exists() and (out.is_file() or any(out.iterdir()))
-    refusal = EvoSceneError(f"{out} already holds something else. Give a new or empty folder.")
-    if is_occupied and not all((out / name).is_file() for name in FILES):
-        raise refusal
+    if _is_occupied(out) and not all((out / name).is_file() for name in FILES):
+        raise _refusal(out)
+    if options.device:
+        choose_device(options.device)  # A mistyped name should not wait for the weights.
 
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(suffix=PARTIAL, prefix=f".{out.name}.", dir=out.parent) as scratch:
-        draft = Path(scratch, "policy")
-        draft.mkdir()
-        exported = _write_export(read_run(run, step), draft)
-        if not is_occupied:
-            draft.replace(out)
-        elif not _is_same_export(out, draft):
-            raise refusal
-    return exported
+    trained = read_run(run, step)
+    exported = _place_export(trained, out)
+    why_uncalibrated = None
+    if trained.record.policy.architecture.recurrent and not _has_calibration(out, exported):
+        try:
+            exported = add_calibration(out, exported, trained, options)
+        except (EvoSceneError, OSError) as error:
+            if exported.calibration:  # The folder lists a file that is damaged, so it does not open.
+                raise
+            why_uncalibrated = str(error)
+    return Outcome(exported.step, exported.planned_steps, exported.calibration, why_uncalibrated)
 
 
 def push_to_hub(folder: Path, repo: str, public: bool) -> str:
@@ -66,7 +83,7 @@ def push_to_hub(folder: Path, repo: str, public: bool) -> str:
         api.upload_folder(
             repo_id=address.repo_id,
             folder_path=folder.expanduser(),
-            allow_patterns=[*FILES, HEADS],
+            allow_patterns=[*FILES, HEADS, CALIBRATION],
             commit_message="Add an EvoScene policy",
         )
         return str(address)
@@ -81,8 +98,44 @@ def push_to_hub(folder: Path, repo: str, public: bool) -> str:
         ) from None
 
 
-def _is_same_export(first: Path, second: Path) -> bool:
-    return all(file_checksum(first / name) == file_checksum(second / name) for name in (CONFIG, *CHECKED))
+def _is_occupied(out: Path) -> bool:
+    return out.exists() and (out.is_file() or any(out.iterdir()))
+
+
+def _refusal(out: Path) -> EvoSceneError:
+    return EvoSceneError(f"{out} already holds something else. Give a new or empty folder.")
+
+
+def _place_export(trained: Trained, out: Path) -> Exported:
+    """Writes the policy to `out`, unless it is there already. Returns the `config.json` that `out` then has."""
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(suffix=PARTIAL, prefix=f".{out.name}.", dir=out.parent) as scratch:
+        draft = Path(scratch, "policy")
+        draft.mkdir()
+        exported = _write_export(trained, draft)
+        if not _is_occupied(out):
+            draft.replace(out)
+            return exported
+
+    try:
+        existing = read_checked_json(out / CONFIG, Exported, REMEDY)
+    except EvoSceneError:
+        raise _refusal(out) from None
+    has_same_files = all(file_checksum(out / name) == exported.checksums[name] for name in CHECKED)
+    if not has_same_files or _without_calibration(existing) != exported:
+        raise _refusal(out)
+    return existing
+
+
+def _without_calibration(exported: Exported) -> Exported:
+    """A calibration rounds differently on each machine, so it does not count when exports are compared."""
+    checksums = {name: checksum for name, checksum in exported.checksums.items() if name != CALIBRATION}
+    return exported.replace(checksums=checksums, calibration=None)
+
+
+def _has_calibration(folder: Path, exported: Exported) -> bool:
+    path = folder / CALIBRATION
+    return path.is_file() and file_checksum(path) == exported.checksums.get(CALIBRATION)
 
 
 def _write_export(trained: Trained, folder: Path) -> Exported:

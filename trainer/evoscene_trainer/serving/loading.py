@@ -18,8 +18,18 @@ from evoscene_trainer.policy.inference import WITHOUT_COMPILER, Engine, FusedEng
 from evoscene_trainer.policy.network import PolicyNetwork
 from evoscene_trainer.policy.policy import Policy
 from evoscene_trainer.policy.prompt import parse_tokenizer
+from evoscene_trainer.runs.calibration_file import read_calibration
 from evoscene_trainer.runs.choosing import is_run_or_checkpoint
-from evoscene_trainer.runs.export_format import FILES, TOKENIZER, WEIGHTS, Training, misfit, read_export
+from evoscene_trainer.runs.export_format import (
+    CALIBRATION,
+    FILES,
+    TOKENIZER,
+    WEIGHTS,
+    Training,
+    check_file,
+    misfit,
+    read_export,
+)
 from evoscene_trainer.runs.fetching import fetch
 
 if TYPE_CHECKING:
@@ -40,6 +50,7 @@ def open_policy(where: Location, device: str | None = None, compile: bool = True
     """Loads a policy that is ready to act.
 
     `where` is an exported folder, a run, one of its checkpoints, or OWNER/NAME[@REVISION] on the Hub.
+    Only an export has the calibration that `scene_surprise` needs.
     By default the policy takes the GPU, if there is one. `compile` matters only there.
     """
     return load_policy(where, device, compile).policy
@@ -96,21 +107,31 @@ def cast_to_bf16(network: PolicyNetwork) -> None:
             layer.bfloat16()
 
 
+def uses_half_precision(training: Training, device: torch.device) -> bool:
+    """Says whether a policy runs in bf16 on this device."""
+    return training.precision == "bf16" and has_bf16(device)
+
+
 def _load_from_run(folder: Path, step: str | None, device: torch.device, compile: bool) -> LoadedPolicy:
     run = read_run(folder, step)
     training = Training.of(run.record)
-    half_precision = _uses_half_precision(training, device)
+    half_precision = uses_half_precision(training, device)
     if half_precision:
         # Cast before moving, since the fp32 weights would take twice the GPU's memory.
         cast_to_bf16(run.model.policy)
     run.model.to(device)
     engine = prepare_engine(run.model.policy, half_precision, compile)
-    return LoadedPolicy(Policy(engine, run.record.policy, run.tokenizer), training, run)
+    policy = Policy(engine, run.record.policy, run.tokenizer, gives_mismatch=training.gives_mismatch)
+    return LoadedPolicy(policy, training, run)
 
 
 def _load_from_export(folder: Path, device: torch.device, compile: bool) -> LoadedPolicy:
     exported, spec = read_export(folder)
-    half_precision = _uses_half_precision(exported.training, device)
+    calibration = None
+    if exported.calibration:
+        check_file(folder / CALIBRATION, exported)
+        calibration = read_calibration(folder / CALIBRATION)
+    half_precision = uses_half_precision(exported.training, device)
     try:
         with torch.device("meta"):
             network = PolicyNetwork(spec.architecture)
@@ -124,7 +145,8 @@ def _load_from_export(folder: Path, device: torch.device, compile: bool) -> Load
     network.requires_grad_(False).to(device)
     tokenizer = parse_tokenizer((folder / TOKENIZER).read_text(encoding="utf-8"))
     engine = prepare_engine(network, half_precision, compile)
-    return LoadedPolicy(Policy(engine, spec, tokenizer), exported.training, run=None)
+    policy = Policy(engine, spec, tokenizer, calibration=calibration, gives_mismatch=exported.training.gives_mismatch)
+    return LoadedPolicy(policy, exported.training, run=None)
 
 
 def _load_weights(network: PolicyNetwork, path: Path, device: torch.device) -> None:
@@ -137,12 +159,8 @@ def _load_weights(network: PolicyNetwork, path: Path, device: torch.device) -> N
     network.load_state_dict(weights, assign=True)
 
 
-def _uses_half_precision(training: Training, device: torch.device) -> bool:
-    return training.precision == "bf16" and has_bf16(device)
-
-
 def _locate(where: Location) -> Path:
     """Returns the policy's folder, which for a Hub id is downloaded first."""
     if not isinstance(where, str):
         where = str(Path(where).expanduser().absolute())  # A Path is never a Hub id.
-    return fetch(where, FILES, "Give the OUT of `evoscene-policy export`, or OWNER/NAME on the Hub")
+    return fetch(where, (*FILES, CALIBRATION), "Give the OUT of `evoscene-policy export`, or OWNER/NAME on the Hub")

@@ -87,6 +87,8 @@ class Server:
         prior = "with the prior carried" if carries_prior(spec, self._options) else "with no prior"
         device = describe_device(self._policy.engine.device)
         print(f"Serving {replies}, {prior}, on {device} at ws://{host}:{port}", flush=True)
+        if carries_prior(spec, self._options) and self._policy.calibration is None:
+            log.warning("Replies have no scene_surprise. For that, serve a policy that `export` has calibrated.")
 
     def _check_handshake(self, websocket: ServerConnection, request: Request) -> Response | None:
         """Answers a health check or a wrong API key. None lets the client connect."""
@@ -124,6 +126,7 @@ class Server:
             "spacing": spec.architecture.spacing,
             "fps": spec.fps,
             "carries_prior": carries_prior(spec, self._options),
+            "gives_surprise": carries_prior(spec, self._options) and self._policy.calibration is not None,
         }
 
 

@@ -52,6 +52,7 @@ class ReplayData:
         self._actions = index.signals(spec.action.signals)
         self._text_codes, self._texts = index.texts(instruction or store.settings.instruction)
         self._can_start = index.starts(self._arch.horizon)
+        index.members(FRAMES)  # Read now, and not by several threads at once.
 
     def trained_episodes(self, trained_on: Sequence[TrainedOn]) -> set[str]:
         """Names the episodes that the policy was trained on, whatever their names and shards were then."""
@@ -64,10 +65,10 @@ class ReplayData:
                 names.update(marked_episodes(store, trained))
         return names
 
-    def starts(self, episode: Episode) -> Iterator[ChunkStart]:
+    def starts(self, episode: Episode, first_frame: int = 0) -> Iterator[ChunkStart]:
         """Yields where each chunk starts. A new chain begins after each unusable stretch."""
         can_start = self._can_start[self._store.index.rows_of(episode)]
-        frame = 0
+        frame = first_frame
         place_in_chain = 0
         while frame < len(can_start):
             if can_start[frame]:
@@ -84,19 +85,23 @@ class ReplayData:
 
     def chunks(self, episode: Episode) -> Iterator[RecordedChunk]:
         """Yields the episode's chunks in order, with their images decoded."""
-        rows = self._store.index.rows_of(episode)
         for start in self.starts(episode):
-            row = rows.start + start.frame
-            end_row = min(row + self._arch.horizon, rows.stop)
-            text = self._texts[self._text_codes[row]]
-            yield RecordedChunk(
-                frame=start.frame,
-                place_in_chain=start.place_in_chain,
-                images=self._read_images(row),
-                state=self._states[row],
-                instruction=phrasings(text)[0],
-                actions=self._actions[row:end_row],
-            )
+            yield self.chunk(episode, start)
+
+    def chunk(self, episode: Episode, start: ChunkStart) -> RecordedChunk:
+        """Reads one chunk. Several threads may do so at once."""
+        rows = self._store.index.rows_of(episode)
+        row = rows.start + start.frame
+        end_row = min(row + self._arch.horizon, rows.stop)
+        text = self._texts[self._text_codes[row]]
+        return RecordedChunk(
+            frame=start.frame,
+            place_in_chain=start.place_in_chain,
+            images=self._read_images(row),
+            state=self._states[row],
+            instruction=phrasings(text)[0],
+            actions=self._actions[row:end_row],
+        )
 
     def _read_images(self, row: int) -> dict[str, UInt8[np.ndarray, "size size 3"]]:
         store = self._store

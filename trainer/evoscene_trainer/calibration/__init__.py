@@ -1,0 +1,1 @@
+"""Calibrates a policy's `scene_surprise` on recorded episodes. Read calibrate.py first."""
