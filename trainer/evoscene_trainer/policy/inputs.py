@@ -10,10 +10,9 @@ from tokenizers import Tokenizer
 
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_trainer.policy.architecture import Architecture
-from evoscene_trainer.policy.expert import Flow
+from evoscene_trainer.policy.expert import Flow, Scene
 from evoscene_trainer.policy.inference import Inputs
 from evoscene_trainer.policy.masks import Presence
-from evoscene_trainer.policy.network import Scene
 from evoscene_trainer.policy.prompt import encode_prompts
 from evoscene_trainer.policy.spec import PolicySpec
 
@@ -39,7 +38,7 @@ def make_inputs(
         return torch.tensor(array, device=device)
 
     # Any value will do where a chain starts, since the network then takes its learned prior.
-    no_prior = torch.zeros(1, arch.slots, arch.backbone.width, device=device)
+    no_prior = torch.zeros(1, *arch.scene_size, device=device)
     pixels = []
     has_view = []
     priors = []

@@ -10,10 +10,10 @@ from jaxtyping import Float
 from tokenizers import Tokenizer
 
 from evoscene_schemas.errors import EvoSceneError
+from evoscene_trainer.policy.expert import Scene
 from evoscene_trainer.policy.inference import Engine
 from evoscene_trainer.policy.inputs import Images, Moment, checked_state, make_inputs
 from evoscene_trainer.policy.masks import Presence
-from evoscene_trainer.policy.network import Scene
 from evoscene_trainer.policy.spec import PolicySpec
 from evoscene_trainer.policy.surprise import Calibration
 
@@ -80,7 +80,7 @@ class Policy:
         arch = self.spec.architecture
         if not arch.recurrent:
             raise EvoSceneError("This policy carries no prior. Train one with slots and model.recurrent=true.")
-        shape = (1, arch.slots, arch.backbone.width)
+        shape = (1, *arch.scene_size)
         if not isinstance(prior, torch.Tensor) or prior.shape != shape or not prior.isfinite().all():
             raise EvoSceneError(f"A prior is a finite tensor of shape {shape}. Take it from this policy or a twin.")
         self._prior = prior.detach().to(self.engine.device, torch.float32, copy=True)

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from evoscene_trainer.policy.network import Scene
+from evoscene_trainer.policy.expert import Scene
 
 ALARM = 0.99  # The threshold for which reports count alarms. A calm chunk passes it once in 100 times.
 
