@@ -37,7 +37,7 @@ def export(
         ),
     ] = None,
     calibration_chunks: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="The most to replay; 0 skips calibration. Default: 4096.")
+        int | None, typer.Option(min=0, metavar="N", help="The most to replay; 0 skips calibration. Default: 2048.")
     ] = None,
     device: Device = None,
 ) -> None:

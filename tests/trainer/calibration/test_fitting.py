@@ -6,8 +6,9 @@ import torch
 
 from evoscene_schemas.utils.intervals import auroc
 from evoscene_trainer.calibration.fitting import fit_calibration
+from evoscene_trainer.calibration.regression import Sums, fit_ridge, whitening_matrix
 from evoscene_trainer.calibration.replaying import Replayed
-from evoscene_trainer.policy.surprise import Projection, Regression, share_below
+from evoscene_trainer.policy.surprise import Features, Innovation, Linear, Projection, UsualSize, share_below
 
 CHUNKS = 8  # In each episode.
 
@@ -24,19 +25,19 @@ class World:
     def normal(self, *shape):
         return torch.randn(shape, generator=self.generator)
 
-    def chunks(self, episodes, noise=0.1, first_noise=0.1):
+    def chunks(self, episodes, noise=0.1, first_noise=0.1, unevenness=0):
         rank, size = self.to_prior.shape
         latent = self.normal(episodes * CHUNKS, rank)
         lasting = self.normal(episodes, size).repeat_interleave(CHUNKS, dim=0)
         scale = torch.tensor([first_noise, *[noise] * (CHUNKS - 1)]).repeat(episodes)[:, None]
         errors = scale * (lasting + self.normal(episodes * CHUNKS, size))
-        return latent @ self.to_prior, latent @ self.to_scene + errors
+        errors *= (unevenness * latent[:, :1]).exp()
+        return self.projection(latent @ self.to_prior), self.projection(latent @ self.to_scene + errors)
 
     def calibration(self, priors, scenes, held_out_from=10**9):
         rows = torch.arange(len(priors))
-        features = self.projection(priors), self.projection(scenes)
-        replayed = Replayed(*features, rows // CHUNKS, rows // CHUNKS >= held_out_from, rows % CHUNKS == 0)
-        return fit_calibration(replayed, self.projection)
+        replayed = Replayed(priors, scenes, rows // CHUNKS, rows // CHUNKS >= held_out_from, rows % CHUNKS == 0)
+        return fit_calibration(replayed, Features(self.projection, self.projection))
 
 
 def surprises(calibration, priors, scenes):
@@ -52,9 +53,21 @@ def test_shares_by_hand():
     assert share_below(1e9, calm) < share_below(1e10, calm) < 1
 
 
-def test_an_innovation_by_hand():
-    regression = Regression(2 * torch.eye(2), torch.tensor([1.0, 0]), torch.diag(torch.tensor([1, 0.5])))
-    assert regression.innovation(torch.tensor([[1.0, 1]]), torch.tensor([[6.0, 10]])).tolist() == [3**2 + 4**2]
+def test_an_innovation_and_its_usual_size_by_hand():
+    innovation = Innovation(Linear(2 * torch.eye(2), torch.tensor([1.0, 0])), torch.diag(torch.tensor([1, 0.5])))
+    assert innovation(torch.tensor([[1.0, 1]]), torch.tensor([[6.0, 10]])).tolist() == [3**2 + 4**2]
+    usual_size = UsualSize(Linear(torch.ones(1, 1), torch.zeros(1)), torch.tensor([0.0, 2]))
+    assert usual_size(torch.tensor([[-9.0], [1], [9]])).tolist() == pytest.approx(np.exp([0, 1, 2]))
+
+
+def test_a_regression_from_sums_is_numpys():
+    inputs, targets = World(64).normal(60, 7).split([3, 4], dim=1)
+    fitted, of_errors = fit_ridge(Sums.of(inputs, targets).without(Sums.of(inputs[:10], targets[:10])), ridge=0)
+    with_ones = np.c_[inputs[10:], np.ones(50)]
+    expected = with_ones @ np.linalg.lstsq(with_ones, targets[10:].numpy())[0]
+    assert fitted(inputs[10:]).numpy() == pytest.approx(expected, abs=1e-5)
+    whitened = (targets[10:].numpy() - expected) @ whitening_matrix(of_errors, shrinkage=0).numpy()
+    assert np.cov(whitened.T, bias=True) == pytest.approx(np.eye(4), abs=1e-5)
 
 
 @pytest.mark.parametrize("size", [7, 1000, 32768])
@@ -93,6 +106,15 @@ def test_the_first_prior_has_a_scale_of_its_own():
     calm = surprises(calibration, *world.chunks(300, first_noise=0.2)).reshape(-1, CHUNKS)
     assert np.mean(calm[:, 0] > 0.9) == pytest.approx(0.1, abs=0.07)
     assert np.mean(calm[:, 1:] > 0.9) == pytest.approx(0.1, abs=0.05)
+
+
+def test_a_moment_that_is_hard_to_foresee_raises_no_more_alarms_than_an_easy_one():
+    world = World(64)
+    calibration = world.calibration(*world.chunks(300, unevenness=0.5))
+    priors, scenes = world.chunks(300, unevenness=0.5)
+    is_hard = (priors @ torch.linalg.pinv(world.projection(world.to_prior)))[:, 0].numpy() > 0
+    is_alarm = surprises(calibration, priors, scenes) > 0.9
+    assert [is_alarm[is_hard].mean(), is_alarm[~is_hard].mean()] == pytest.approx([0.1, 0.1], abs=0.06)
 
 
 def test_held_out_episodes_set_the_scale_for_a_policy_that_knows_the_others_by_heart():

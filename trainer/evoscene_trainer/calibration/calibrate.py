@@ -9,16 +9,17 @@ from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.reader.store import Store, open_store
 from evoscene_schemas.storage.cache import Cache, default_cache_folder
 from evoscene_trainer.calibration.chains import Chain, Recording, choose_chains, count_chunks
-from evoscene_trainer.calibration.fitting import FEWEST_CHUNKS, FEWEST_EPISODES, calm_chunks, fit_calibration
+from evoscene_trainer.calibration.fitting import FEWEST_CHUNKS, calm_chunks, fit_calibration
 from evoscene_trainer.calibration.replaying import replay_chains
 from evoscene_trainer.data.replay import ReplayData
 from evoscene_trainer.policy.policy import Policy
-from evoscene_trainer.policy.surprise import Calibration, Projection
+from evoscene_trainer.policy.surprise import Calibration, Features, Projection
 from evoscene_trainer.runs.export_format import CalibrationFacts, Training
 from evoscene_trainer.runs.record import RunRecord
 
-DEFAULT_CHUNKS = 4096
-MOST_FEATURES = 512  # A few thousand chunks cannot fit a larger regression.
+DEFAULT_CHUNKS = 2048
+FEWEST_EPISODES = 10
+MOST_FEATURES = 256  # Of each projection. A few thousand chunks cannot fit a larger regression.
 SEED = 0
 
 
@@ -44,9 +45,13 @@ def calibrate(policy: Policy, chains: Sequence[Chain]) -> tuple[Calibration, Cal
     """Replays the chains and fits a calibration. The policy's engine must take batches, which a CUDA graph does not."""
     arch = policy.spec.architecture
     generator = torch.Generator().manual_seed(SEED)
-    projection = Projection.draw(arch.slots * arch.backbone.width, MOST_FEATURES, generator)
-    replayed = replay_chains(policy, chains, projection, SEED)
-    if not (replayed.priors.isfinite().all() and replayed.scenes.isfinite().all()):
+    scene_size = arch.slots * arch.backbone.width
+    features = Features(
+        of_scene=Projection.draw(scene_size, MOST_FEATURES, generator),
+        of_slots=Projection.draw(arch.views * scene_size, MOST_FEATURES, generator),
+    )
+    replayed = replay_chains(policy, chains, features, SEED)
+    if not (replayed.priors.isfinite().all() and replayed.observed.isfinite().all()):
         raise EvoSceneError("The policy's scenes are not finite. Export an earlier checkpoint, with --step.")
 
     is_calm = calm_chunks(replayed)
@@ -55,7 +60,7 @@ def calibrate(policy: Policy, chains: Sequence[Chain]) -> tuple[Calibration, Cal
         episodes=len(replayed.episode[is_calm].unique()),
         held_out=bool(replayed.is_held_out[is_calm].all()),
     )
-    return fit_calibration(replayed, projection), facts
+    return fit_calibration(replayed, features), facts
 
 
 def _recordings(location: str, record: RunRecord, must_be_trained_on: bool) -> list[Recording]:

@@ -14,7 +14,7 @@ from evoscene_trainer.calibration.chains import Chain, count_chunks
 from evoscene_trainer.policy.expert import Scene
 from evoscene_trainer.policy.inputs import Moment, make_inputs
 from evoscene_trainer.policy.policy import Policy
-from evoscene_trainer.policy.surprise import Projection
+from evoscene_trainer.policy.surprise import Features
 
 LANES = 32  # Chains that advance together, as one batch.
 READERS = 4  # Threads that read and decode images.
@@ -24,7 +24,7 @@ class Replayed(NamedTuple):
     """The chunks that had a prior."""
 
     priors: Float[Tensor, "chunk feature"]
-    scenes: Float[Tensor, "chunk feature"]
+    observed: Float[Tensor, "chunk observed"]
     episode: Int[Tensor, " chunk"]  # Numbered from 0.
     is_held_out: Bool[Tensor, " chunk"]
     is_first_prior: Bool[Tensor, " chunk"]
@@ -38,14 +38,14 @@ class _Lane(NamedTuple):
     prior: Scene | None = None
 
 
-def replay_chains(policy: Policy, chains: Sequence[Chain], projection: Projection, seed: int) -> Replayed:
-    """Returns the features of each carried prior, and of the scene that it was corrected to."""
+def replay_chains(policy: Policy, chains: Sequence[Chain], features: Features, seed: int) -> Replayed:
+    """Returns the features of each carried prior, and of what the policy then observed."""
     engine = policy.engine
     generator = torch.Generator().manual_seed(seed)
     waiting = deque(_Lane(chain) for chain in chains)
     done: list[_Lane] = []
     priors = []
-    scenes = []
+    observed = []
     progress = tqdm(total=count_chunks(chains), desc="Calibrating", unit="chunk", disable=None)
     with progress, ThreadPoolExecutor(READERS) as readers:
         while waiting:
@@ -53,8 +53,9 @@ def replay_chains(policy: Policy, chains: Sequence[Chain], projection: Projectio
             moments = list(readers.map(_read_moment, lanes))
             inputs = make_inputs(moments, policy.spec, policy.tokenizer, generator, engine.device)
             outputs = engine(inputs)
-            priors.append(projection(inputs.carried))
-            scenes.append(projection(outputs.scene))
+            prior_features, observed_features = features(policy.spec.architecture, inputs, outputs)
+            priors.append(prior_features)
+            observed.append(observed_features)
 
             next_priors = engine.network.next_prior(outputs.clean.scene)
             for lane, prior in zip(lanes, next_priors.split(1), strict=True):
@@ -62,7 +63,7 @@ def replay_chains(policy: Policy, chains: Sequence[Chain], projection: Projectio
                 if lane.place + 1 < len(lane.chain.starts):
                     waiting.appendleft(_Lane(lane.chain, lane.place + 1, prior))
             progress.update(len(lanes))
-    return _with_priors(done, torch.cat(priors), torch.cat(scenes))
+    return _with_priors(done, torch.cat(priors), torch.cat(observed))
 
 
 def _read_moment(lane: _Lane) -> Moment:
@@ -72,7 +73,7 @@ def _read_moment(lane: _Lane) -> Moment:
 
 
 def _with_priors(
-    lanes: Sequence[_Lane], priors: Float[Tensor, "chunk feature"], scenes: Float[Tensor, "chunk feature"]
+    lanes: Sequence[_Lane], priors: Float[Tensor, "chunk feature"], observed: Float[Tensor, "chunk observed"]
 ) -> Replayed:
     """Labels the chunks, and leaves out those that began a chain."""
     # By name alone: two stores may well have been built from the same episodes.
@@ -87,7 +88,7 @@ def _with_priors(
     has_prior = places > 0
     return Replayed(
         priors=priors[has_prior],
-        scenes=scenes[has_prior],
+        observed=observed[has_prior],
         episode=torch.tensor(episodes)[has_prior],
         is_held_out=torch.tensor(is_held_out)[has_prior],
         is_first_prior=places[has_prior] == 1,

@@ -62,7 +62,7 @@ def _action_table(report: Report) -> list[str]:
 def _surprise_line(report: Report) -> str:
     statistics = report["scene_surprise"]
     if report["carries_prior"] and not report["calibrated"]:
-        return "scene_surprise: none, since only `evoscene-policy export` calibrates it"
+        return "scene_surprise: none, since this policy has no calibration. `evoscene-policy export` makes one"
     if statistics is None:
         return "scene_surprise: no prior was carried"
     figures = []

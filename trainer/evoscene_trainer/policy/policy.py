@@ -123,7 +123,8 @@ class Policy:
         state = checked_state(state, self.spec)
         moment = Moment(images, state, instruction, prior)
         inputs = make_inputs([moment], self.spec, self.tokenizer, self._generator, self.engine.device)
-        hidden, scene, clean = self.engine(inputs)
+        outputs = self.engine(inputs)
+        hidden, scene, clean = outputs
 
         actions = self.spec.unpack_actions(clean.actions[0].cpu().numpy(), state)
         actions = actions[: arch.spacing]
@@ -135,7 +136,8 @@ class Policy:
 
         surprise = None
         if prior is not None and self.calibration is not None:
-            surprise = self.calibration.surprise(prior, scene, self._is_first_prior)
+            expected, observed = self.calibration.features(arch, inputs, outputs)
+            surprise = self.calibration.surprise(expected, observed, self._is_first_prior)
         mismatch = None
         if prior is not None and self.gives_mismatch:
             mismatch = scene_mismatch(prior, scene)
