@@ -8,7 +8,7 @@ import typer
 
 from evoscene_schemas.commands import StrictCommand
 from evoscene_schemas.errors import plain_errors
-from evoscene_trainer.config.presets import PRESETS
+from evoscene_trainer.config.presets import DEFAULT_PRESET, PRESETS
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -19,7 +19,9 @@ def main(
     out: Annotated[Path, typer.Option(metavar="RUN", help="The run's folder: a new one, or one to continue.")],
     preset: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help=f"{', '.join(PRESETS)}. Default: paper, or the settings that RUN has."),
+        typer.Option(
+            metavar="NAME", help=f"{', '.join(PRESETS)}. Default: {DEFAULT_PRESET}, or the settings that RUN has."
+        ),
     ] = None,
     config: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="YAML or JSON that changes the preset. Later files win.")
@@ -43,9 +45,9 @@ def main(
         folder = RunFolder(out)
         saved = folder.read()
         reached = max(folder.saved_steps(), default=0)
-        base = saved.config if saved and not preset else overrides.preset(preset or "paper")
+        base = saved.config if saved and not preset else overrides.preset(preset or DEFAULT_PRESET)
         if saved and reached:
-            base = overrides.override(base, overrides.kept_from_run(saved.config, base, reached))
+            base = overrides.override(base, overrides.kept_from_run(saved.config, base, reached, saved.recipe))
         settings = overrides.override(base, changes)
 
         from evoscene_trainer.train import train  # Only now, so that a mistyped setting does not wait for torch.

@@ -205,7 +205,7 @@ class Trainer:
             origin = open_origin(config, self.ranks, reading)
             self.record, self.tokenizer = startup.plan_new_run(self.corpus, config, origin, self.ranks, typed)
             self._build()
-            match = initialise(self.state.model, origin, config.seed, self.ranks, config.init.embedding_scale)
+            match = initialise(self.state.model, origin, config.seed, self.ranks)
             self.ranks.barrier()  # A source checkpoint may be pruned once no rank reads it.
         heads = self.state.model.heads()
         for role, statistics in measure_targets(self.corpus, self.record.config, self.ranks).items():

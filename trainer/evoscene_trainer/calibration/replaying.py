@@ -11,8 +11,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from evoscene_trainer.calibration.chains import Chain, count_chunks
-from evoscene_trainer.policy.expert import Scene
 from evoscene_trainer.policy.inputs import Moment, make_inputs
+from evoscene_trainer.policy.memory import Scene
 from evoscene_trainer.policy.policy import Policy
 from evoscene_trainer.policy.surprise import Features
 

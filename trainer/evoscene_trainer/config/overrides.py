@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_schemas.format.record import Record
-from evoscene_trainer.config.presets import PRESETS
+from evoscene_trainer.config.presets import PRESETS, RECIPE
 from evoscene_trainer.config.schema import FREE_TO_CHANGE, Config, is_among
 
 # What trained weights depend on. A run that starts from them, or continues them, takes these unless they are typed.
@@ -21,6 +21,7 @@ INHERITED = (
     "model.slots",
     "model.action_head",
     "model.future_scenes",
+    "model.memory",
     "model.euler_steps",
     "model.time_shift",
     "data.layout",
@@ -59,20 +60,22 @@ def inherit(config: Config, source: Mapping[str, Any], typed: Collection[str]) -
             inherited[key] = value
     if not (config.model.slots and inherited.get("model.slots")):
         inherited.pop("model.slots", None)  # Whether there are any is the method, and not a size.
-    if config.model.slots and not source.get("model.slots"):
-        inherited.pop("model.future_scenes", None)  # Weights without slots make no scenes.
+    if config.model.slots and not source.get("model.slots"):  # Weights without slots have no scenes.
+        inherited.pop("model.future_scenes", None)
+        inherited.pop("model.memory", None)
     return override(config, inherited)
 
 
-def kept_from_run(saved: Config, chosen: Config, reached_step: int) -> dict[str, Any]:
+def kept_from_run(saved: Config, chosen: Config, reached_step: int, recipe: int) -> dict[str, Any]:
     """Returns the settings of a continuing run that the preset `chosen` would undo.
 
-    Only a finished run takes the preset's length.
+    Only a finished run takes the preset's length. A run of recipe 1 never takes what the presets have gained since.
     """
     preset_values = chosen.flat()
     kept = {}
     for key, value in saved.flat().items():
-        if is_among(key, FREE_TO_CHANGE) and value != preset_values[key]:
+        is_kept = is_among(key, FREE_TO_CHANGE) or (recipe == 1 and key in RECIPE)
+        if is_kept and value != preset_values[key]:
             kept[key] = value
     if saved.steps and reached_step >= saved.steps:
         kept.pop("steps", None)

@@ -2,7 +2,20 @@
 
 from typing import Any
 
-_TINY: dict[str, Any] = {
+DEFAULT_PRESET = "large"
+
+# Where every size departs from the paper. docs/method.md gives the measured reason for each.
+RECIPE: dict[str, Any] = {
+    "model.future_scenes": "queried",
+    "model.memory": 0.5,
+    "model.time_shift": 3.0,
+    "data.wrong_priors": 0.5,
+    "loss.action_error": "l1",
+    "loss.scene_fm": 0.1,
+    "loss.outlook": 1.0,
+}
+
+_TINY: dict[str, Any] = RECIPE | {
     "steps": 200,
     "init.weights": None,
     "backbone.vision_layers": 2,
@@ -22,7 +35,6 @@ _TINY: dict[str, Any] = {
     "backbone.state_width": 1,  # Both grow to the robot's.
     "backbone.action_width": 1,
     "model.slots": 4,
-    "model.future_scenes": "queried",
     "heads.predictor_layers": 1,
     "heads.decoder_layers": 1,
     "heads.decoder_width": 32,
@@ -45,27 +57,26 @@ _TINY: dict[str, Any] = {
 }
 
 _SMALL: dict[str, Any] = _TINY | {
-    "steps": 1000,
-    "init.embedding_scale": 0.2,
+    "steps": 1500,
     "backbone.vision_layers": 1,
     "backbone.heads": 4,
     "backbone.kv_heads": 2,
     "backbone.head_size": 16,
     "model.action_head": "clean",
     "model.spacing": "first",
-    "batch.lanes": 16,
+    "batch.lanes": 8,
+    "batch.unroll": 4,
     "optimizer.muon": True,
-    "optimizer.schedule": "cosine",
+    "optimizer.schedule": "linear",
     "optimizer.warmup": 30,
     "data.held_out": 0.05,
-    "checkpoint.every": 1000,
-    "validation.every": 1000,
+    "checkpoint.every": 500,
+    "validation.every": 500,
     "validation.batches": 16,
     "log.every": 50,
 }
 
-_LORA: dict[str, Any] = {
-    "model.future_scenes": "queried",
+_LORA: dict[str, Any] = RECIPE | {
     "steps": None,
     "lora.rank": 16,
     "batch.lanes": 8,
@@ -76,7 +87,7 @@ _LORA: dict[str, Any] = {
 }
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "large": {"model.future_scenes": "queried"},
+    "large": RECIPE,
     "paper": {},
     "ablation-base": {"model.slots": 0},
     "ablation-future": {"model.recurrent": False, "loss.geo": 0},

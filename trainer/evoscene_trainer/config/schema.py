@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeFloat, NonNe
 from evoscene_schemas.format.mixing import Mix
 from evoscene_schemas.format.record import Record
 from evoscene_schemas.storage.cache import DEFAULT_GIGABYTES
-from evoscene_trainer.policy.architecture import TOKEN_PIXELS, ActionHead, Backbone, FutureScenes
+from evoscene_trainer.policy.architecture import TOKEN_PIXELS, ActionHead, Backbone, SceneHead
 from evoscene_trainer.policy.normalisation import Layout
 
 Normalisation = Literal["bounds_99", "meanstd", "minmax"]
@@ -38,6 +38,8 @@ Commas = BeforeValidator(_split_commas)
 Steps = Annotated[PositiveInt, BeforeValidator(_as_number)]
 # These change how long, how fast or how closely watched a run is, and not what it learns from.
 FREE_TO_CHANGE = ("steps", "epochs", "batch.micro_lanes", "runtime", "cache", "checkpoint", "validation", "log")
+# Runs of format 1 that have these settings go on with them. A new run refuses them.
+RETIRED = ("init.embedding_scale", "loss.times", "loss.pure_noise")
 
 
 def is_among(key: str, keys_or_sections: Collection[str]) -> bool:
@@ -57,7 +59,7 @@ class InitConfig(Section):
     weights: str | None = "robbyant/lingbot-vla-4b"  # A Hub id or a path. With None, `backbone` starts from nothing.
     tokenizer: str | None = None  # None is the weights' own, or else Qwen's. With no weights, one token per byte.
     statistics: str = "source"  # Those that came with the weights; or "new", or the path of a LingBot-VLA file.
-    embedding_scale: PositiveFloat = 1.0  # The deviation of new slots, queries and other learned tokens.
+    embedding_scale: PositiveFloat = 1.0  # Retired. It has no effect on a run that has begun.
     # What a checkpoint's shapes cannot tell. These hold for every released Qwen2.5-VL and LingBot-VLA.
     head_size: PositiveInt = Backbone().head_size
     vision_heads: PositiveInt = Backbone().vision_heads
@@ -76,7 +78,8 @@ class ModelConfig(Section):
     euler_steps: PositiveInt = 10
     action_head: ActionHead = "velocity"
     time_shift: PositiveFloat = 1.0
-    future_scenes: FutureScenes = "denoised"
+    future_scenes: SceneHead = "denoised"
+    memory: Fraction = 0.0  # The share of a scene's channels.
 
 
 class HeadsConfig(Section):
@@ -107,6 +110,7 @@ class DataConfig(Section):
     source_splits: bool = True  # Whether the episodes of a source's test or validation split are held out.
     mix: Annotated[tuple[Mix, ...], Commas] = ()  # What the stores may differ in.
     colour_jitter: Fraction = 0.0
+    wrong_priors: Fraction = 0.0  # The share of chains that start on the prior of the lane's last chain.
 
 
 class BatchConfig(Section):
@@ -130,9 +134,10 @@ class LossConfig(Section):
     rep: NonNegativeFloat = 0.10
     pred: NonNegativeFloat = 0.10
     scene_fm: NonNegativeFloat = 0.01
+    outlook: NonNegativeFloat = 0.0
     action_error: Literal["squared", "l1"] = "squared"
-    times: Literal["continuous", "euler"] = "continuous"  # With euler, only the times that sampling visits are trained.
-    pure_noise: Fraction = 0.0  # The share of chunks whose flow time is 1.
+    times: Literal["continuous", "euler"] = "continuous"  # Retired. Trains only the times that sampling visits.
+    pure_noise: Fraction = 0.0  # Retired. The share of chunks whose flow time is 1.
 
 
 class OptimizerConfig(Section):
@@ -140,7 +145,7 @@ class OptimizerConfig(Section):
 
     learning_rate: PositiveFloat = 1e-4
     warmup: Annotated[NonNegativeInt, BeforeValidator(_as_number)] = 0
-    schedule: Literal["constant", "cosine"] = "constant"
+    schedule: Literal["constant", "cosine", "linear"] = "constant"
     betas: Annotated[tuple[Fraction, Fraction], Commas] = (0.9, 0.95)
     weight_decay: NonNegativeFloat = 0.0
     clip: PositiveFloat = 1.0

@@ -10,13 +10,14 @@ from tokenizers import Tokenizer
 from evoscene_trainer.config.schema import Config
 from evoscene_trainer.data.corpus import Corpus
 from evoscene_trainer.data.sampler import LaneSampler, Starts, StepIndices
-from evoscene_trainer.objective.batch import TERMS
+from evoscene_trainer.objective.batch import OUTLOOK_CHUNKS, TERMS
 from evoscene_trainer.policy.prompt import encode_prompts
 from evoscene_trainer.runs.record import Position
 
 # These keep the random streams of one seed apart.
 WORDING_STREAM = 1
 NOISE_STREAM = 2
+PRIOR_STREAM = 3
 HELD_OUT_SEED = 0  # Not the run's, so that every validation of every run sees the same steps.
 
 
@@ -33,6 +34,8 @@ class Step:
     state: Float[np.ndarray, "unroll lane state"]  # In the robot's units, like the actions.
     actions: Float[np.ndarray, "unroll lane horizon action"]
     has_loss: Bool[np.ndarray, "unroll lane horizon action"]
+    later_states: Float[np.ndarray, "unroll lane moment state"]
+    has_wrong_prior: Bool[np.ndarray, "unroll lane"]
     counts: Int[np.ndarray, " term"]  # What each loss is a mean over; 0 where the step has no such target.
 
     def generator(self, lane: int) -> np.random.Generator:
@@ -85,8 +88,7 @@ def make_sampler(
 def draw_times(generator: np.random.Generator, count: int, pure_noise: float = 0) -> Float[np.ndarray, " count"]:
     """Draws flow times from LingBot-VLA's distribution, which has mean 0.559 and is near Beta(1.5, 1).
 
-    A `pure_noise` share is exactly 1. At any other time the noisy scene gives the true actions away, since the Scene
-    Predictor made it from them, and the expert can do without its context.
+    A `pure_noise` share is exactly 1.
     """
     u, v, choice = 1 - generator.random((3, count))
     times = 0.001 + 0.999 * u ** (2 / 3) / (u ** (2 / 3) + v)
@@ -113,6 +115,7 @@ def _make_step(
     state = np.empty((*grid, len(corpus.state.dimensions)), np.float32)
     actions = np.empty((*grid, corpus.timing.horizon, len(corpus.action.dimensions)), np.float32)
     has_loss = np.empty(actions.shape, bool)
+    later_states = np.empty((*grid, len(OUTLOOK_CHUNKS), state.shape[-1]), np.float32)
     target_views = 0
     for index, source in enumerate(corpus.sources):
         from_source = indices.source == index
@@ -121,7 +124,9 @@ def _make_step(
         state[from_source] = source.state[rows]
         actions[from_source] = source.actions(rows)
         has_loss[from_source] = source.has_loss(rows)
+        later_states[from_source] = source.later_states(rows, OUTLOOK_CHUNKS)
         target_views += int(has_targets[from_source].sum()) * len(source.views)
+    prior_draws = np.random.default_rng([seed, number, 0, PRIOR_STREAM]).random(grid)
     return Step(
         number=number,
         seed=seed,
@@ -132,6 +137,8 @@ def _make_step(
         state=state,
         actions=actions,
         has_loss=has_loss,
+        later_states=later_states,
+        has_wrong_prior=indices.is_chain_start & (prior_draws < config.data.wrong_priors),
         counts=_term_counts(config, indices.row.size, target_views, len(corpus.timing.key_frames)),
     )
 
@@ -143,5 +150,6 @@ def _term_counts(config: Config, chunks: int, target_views: int, key_frames: int
         "rep": target_views,
         "pred": target_views * key_frames,
         "scene_fm": chunks if config.model.slots else 0,
+        "outlook": chunks if config.model.slots else 0,
     }
     return np.array([counts[term] if getattr(config.loss, term) else 0 for term in TERMS])

@@ -92,7 +92,7 @@ class StoreData:
 
     def split(self, held_out: tuple[str, ...], marks: str | None) -> None:
         """Sets these episodes aside for validation. That completes what the run reads, which `pin` then records."""
-        # Validation is short, so it keeps to the chains on the stride, which have all five terms.
+        # Validation is short, so it keeps to the chains on the stride, which have all the terms.
         stride = math.gcd(self.store.settings.stride, self._spacing)
         for name in held_out:
             if name in self.spans:
@@ -126,6 +126,13 @@ class StoreData:
     def actions(self, rows: Int[np.ndarray, "*batch"]) -> Float[np.ndarray, "*batch horizon action"]:
         """Returns the chunks of actions that start at these rows."""
         return action_chunks(self.action, rows, self.last[rows], self.horizon, self._action_dimensions)
+
+    def later_states(
+        self, rows: Int[np.ndarray, "*batch"], chunks_ahead: Sequence[int]
+    ) -> Float[np.ndarray, "*batch moment state"]:
+        """Returns the states so many chunks after these rows, or at the episode's end if that is sooner."""
+        offsets = tuple(chunks * self._spacing for chunks in chunks_ahead)
+        return self.state[target_rows(rows, self.last[rows], offsets)[..., 1:]]
 
     def has_loss(self, rows: Int[np.ndarray, "*batch"]) -> Bool[np.ndarray, "*batch horizon action"]:
         """Tells which values of those chunks are trained on."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from evoscene_trainer.policy.expert import Scene
+from evoscene_trainer.policy.memory import Scene
 from evoscene_trainer.policy.policy import Chunk, scene_mismatch
 from evoscene_trainer.policy.surprise import ALARM
 

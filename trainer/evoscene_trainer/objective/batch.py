@@ -10,13 +10,15 @@ from evoscene_schemas.format.teacher import Role
 from evoscene_trainer.policy.expert import Flow
 from evoscene_trainer.policy.masks import Presence
 
-# The five losses:
+# The paper's five losses, and one of ours:
 #   act_fm     flow matching on the actions
 #   geo        the depth teacher's features of a view that is hidden
 #   rep        the 3D teacher's features now, decoded from the scene
 #   pred       the 3D teacher's features at the key frames, decoded from the predicted scenes
 #   scene_fm   flow matching on the future scenes
-TERMS = ("act_fm", "geo", "rep", "pred", "scene_fm")
+#   outlook    the robot's state many chunks later, predicted from the scene
+TERMS = ("act_fm", "geo", "rep", "pred", "scene_fm", "outlook")
+OUTLOOK_CHUNKS = (4, 8, 16)  # How far ahead the outlook's states lie. An episode's last frame ends them.
 
 
 class Targets(NamedTuple):
@@ -48,3 +50,6 @@ class Batch(NamedTuple):
     targets: list[Targets]
     # Which actions count in the loss. None if every dimension's kind is known, and so all count.
     has_loss: Bool[Tensor, "chunk horizon action"] | None = None
+    later_states: Float[Tensor, "chunk moment dimension"] | None = None  # Normalised, and not padded.
+    # The chain starts that are trained on the prior of the lane's last chain, in place of the learned one.
+    has_wrong_prior: Bool[Tensor, " chunk"] | None = None

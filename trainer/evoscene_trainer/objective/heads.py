@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from evoscene_schemas.format.teacher import TeacherCard
 from evoscene_trainer.config.schema import HeadsConfig
 from evoscene_trainer.policy.architecture import Architecture
-from evoscene_trainer.policy.expert import Scene
 from evoscene_trainer.policy.layers import learned_embedding
+from evoscene_trainer.policy.memory import Scene
 
 
 class LayerNorm(nn.LayerNorm):

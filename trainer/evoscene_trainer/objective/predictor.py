@@ -5,7 +5,6 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from evoscene_trainer.policy.architecture import Architecture
-from evoscene_trainer.policy.expert import Scene
 from evoscene_trainer.policy.layers import (
     DecoderLayer,
     PreciseLinear,
@@ -14,6 +13,7 @@ from evoscene_trainer.policy.layers import (
     product_dtype,
     unit_scale,
 )
+from evoscene_trainer.policy.memory import Scene, with_memory_of
 
 
 def causal_mask(arch: Architecture) -> Bool[Tensor, "token token"]:
@@ -62,4 +62,4 @@ class ScenePredictor(nn.Module):
         for layer in self.layers:
             x, _ = layer(x, attention)
         future_scenes = unit_scale(x[:, -arch.scene_tokens :])
-        return future_scenes.unflatten(1, (-1, arch.slots))
+        return with_memory_of(scene, future_scenes.unflatten(1, (-1, arch.slots)), arch)

@@ -15,7 +15,7 @@ TOKEN_PIXELS = PATCH * MERGE
 ActionHead = Literal["velocity", "clean"]
 # How the expert makes the future scenes. The paper denoises them beside the actions, which read
 # them. Queried scenes come from learned tokens that read the actions, and that no action reads.
-FutureScenes = Literal["denoised", "queried"]
+SceneHead = Literal["denoised", "queried"]
 
 
 class Backbone(Record):
@@ -68,8 +68,10 @@ class Architecture(Record):
     euler_steps: PositiveInt = 10
     action_head: ActionHead = "velocity"
     time_shift: PositiveFloat = 1.0  # Above 1, the flow's times lie nearer to pure noise.
-    future_scenes: FutureScenes = "denoised"
+    future_scenes: SceneHead = "denoised"
     predicts_change: bool = False  # Whether a future scene is the scene now plus the expert's output.
+    memory_width: NonNegativeInt = 0  # The channels of each slot that are its memory; see memory.py.
+    shares_chunk: bool = False  # Whether each of the expert's tokens starts with the whole noisy chunk.
 
     @property
     def tokens_per_view(self) -> int:

@@ -16,12 +16,11 @@ from evoscene_trainer.policy.architecture import Architecture
 from evoscene_trainer.policy.kv_cache import KVCache
 from evoscene_trainer.policy.layers import AttentionInputs, DecoderLayer, PreciseLinear, RMSNorm, learned_embedding
 from evoscene_trainer.policy.masks import Presence
+from evoscene_trainer.policy.memory import Scene, with_memory_of
 
 # The range of the sine waves that embed the flow's time.
 SHORTEST_PERIOD = 0.004
 LONGEST_PERIOD = 4.0
-
-Scene = Float[Tensor, "batch slot width"]
 
 
 class Context(NamedTuple):
@@ -30,7 +29,8 @@ class Context(NamedTuple):
     cache: KVCache
     attention: AttentionInputs
     present: Presence
-    scene: Scene | None  # The scene now. With None, the expert has no scene tokens.
+    scene: Scene  # The scene now, after the correction.
+    has_scene_tokens: bool
 
 
 class Flow(NamedTuple):
@@ -77,6 +77,12 @@ class Expert(nn.Module):
         if arch.action_head == "clean":
             # Pure noise does not tell a token which step of the chunk it is.
             self.step_embedding = learned_embedding(arch.horizon, width)
+        if arch.shares_chunk:
+            # Attention takes long to learn this. Until then, each action would choose a route of its own.
+            self.chunk_proj = nn.Linear(arch.horizon * backbone.action_width, width)
+        if arch.memory_width:
+            # The keys and values of the prior slots come from before the memory's gate.
+            self.scene_now_proj = nn.Linear(backbone.width, width)
         if arch.slots:
             if arch.future_scenes == "denoised":
                 self.scene_in_proj = nn.Linear(backbone.width, width)
@@ -126,15 +132,20 @@ class Expert(nn.Module):
         The scene is wider than the expert, so the expert could not express the scene's noise, which
         is part of a velocity.
         """
-        x = self.embed(state, noisy, conditioning, with_scene=context.scene is not None)
+        x = self.embed(state, noisy, conditioning, context.scene, context.has_scene_tokens)
         pasts = context.cache.layers()
         modulations = conditioning.modulation.unbind(1)
         for layer, past, modulation in zip(self.layers, pasts, modulations, strict=True):
             x, _ = layer(x, context.attention, past, modulation)
-        return self.read_out(x, noisy, conditioning, context.scene)
+        return self.read_out(x, noisy, conditioning, context.scene if context.has_scene_tokens else None)
 
     def embed(
-        self, state: Float[Tensor, "batch state"], noisy: Flow, conditioning: TimeConditioning, with_scene: bool
+        self,
+        state: Float[Tensor, "batch state"],
+        noisy: Flow,
+        conditioning: TimeConditioning,
+        now: Scene,
+        with_scene: bool,
     ) -> Float[Tensor, "batch token expert_width"]:
         """Makes the expert's input tokens: [state, scene, actions]."""
         actions = self.action_in_proj(noisy.actions)
@@ -144,12 +155,18 @@ class Expert(nn.Module):
         action_tokens = self.action_time_mlp_out(F.silu(actions)).float()
         if self.arch.action_head == "clean":
             action_tokens = action_tokens + self.step_embedding
-        if not with_scene:
-            return torch.cat([state_token, action_tokens], dim=1)
-        scene_tokens = self.scene_embedding.float().expand(len(state), -1, -1)
-        if self.arch.future_scenes == "denoised":
-            scene_tokens = self.scene_in_proj(noisy.scene.flatten(1, 2)).float() + scene_tokens
-        return torch.cat([state_token, scene_tokens, action_tokens], dim=1)
+        scene_tokens = [self._scene_tokens(noisy)] if with_scene else []
+        x = torch.cat([state_token, *scene_tokens, action_tokens], dim=1)
+        if self.arch.shares_chunk:
+            x = x + self.chunk_proj(noisy.actions.flatten(1))[:, None]
+        if self.arch.memory_width:
+            x = x + self.scene_now_proj(now.mean(dim=1))[:, None]
+        return x
+
+    def _scene_tokens(self, noisy: Flow) -> Float[Tensor, "batch scene_token expert_width"]:
+        if self.arch.future_scenes == "queried":
+            return self.scene_embedding.float().expand(len(noisy.actions), -1, -1)
+        return self.scene_in_proj(noisy.scene.flatten(1, 2)).float() + self.scene_embedding
 
     def read_out(
         self,
@@ -168,6 +185,7 @@ class Expert(nn.Module):
             if arch.predicts_change:
                 # A head that has learned little then hands the scene on, and does not erase it.
                 clean_scene = clean_scene + now.detach()[:, None]
+            clean_scene = with_memory_of(now.detach(), clean_scene, arch)
 
         output = self.action_out_proj(action_tokens)
         if arch.action_head == "velocity":

@@ -19,16 +19,16 @@ from torch import Tensor, nn
 
 from evoscene_trainer.policy.architecture import Backbone
 from evoscene_trainer.policy.compiling import compiled, wrap_blocks
-from evoscene_trainer.policy.expert import Flow, Scene, TimeConditioning, euler_step
+from evoscene_trainer.policy.expert import Flow, TimeConditioning, euler_step
 from evoscene_trainer.policy.layers import (
     DecoderLayer,
     FusedProjections,
     attention_inputs,
     modulation_by_norm,
     product_dtype,
-    unit_scale,
 )
 from evoscene_trainer.policy.masks import Presence, Visibility, joint_visibility, suffix_visibility
+from evoscene_trainer.policy.memory import Scene
 from evoscene_trainer.policy.network import PolicyNetwork
 
 Tokens = Float[Tensor, "batch token width"]
@@ -185,7 +185,9 @@ class FusedNetwork:
         no_modulations = [None] * len(buffers)
         x, update = _run_layers(self._vlm_layers, x, attention, buffers, no_modulations)
         hidden, scene = network.norm(x + update).split([token_count - arch.slots, arch.slots], dim=1)
-        return hidden, unit_scale(scene), buffers
+        if arch.slots:
+            scene = network.slots.scene(scene, carried, is_chain_start)
+        return hidden, scene, buffers
 
     def sample(
         self,
@@ -207,7 +209,7 @@ class FusedNetwork:
                 visibility = suffix_visibility(arch, present, with_scene)
                 capacity = self._capacity(present)
                 attentions[with_scene] = fused_attention_inputs(visibility, arch.backbone, capacity, buffers[0].dtype)
-            x = self._embed_flow(state, flow, conditioning, with_scene)
+            x = self._embed_flow(state, flow, conditioning, scene, with_scene)
             modulations = conditioning.modulation.unbind(1)
             x, update = _run_layers(self._expert_layers, x, attentions[with_scene], buffers, modulations)
             now = scene if with_scene else None

@@ -14,9 +14,10 @@ from torch import Tensor
 from evoscene_schemas.devices import compiler_errors, describe_device
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_trainer.policy.cuda_graph import CudaGraph
-from evoscene_trainer.policy.expert import Flow, Scene
+from evoscene_trainer.policy.expert import Flow
 from evoscene_trainer.policy.fused import FusedNetwork
 from evoscene_trainer.policy.masks import Presence
+from evoscene_trainer.policy.memory import Scene
 from evoscene_trainer.policy.network import PolicyNetwork
 
 # In tokens, padding included. The first chunk compiles and records a graph for each of these.

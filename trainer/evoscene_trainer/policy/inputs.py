@@ -10,9 +10,10 @@ from tokenizers import Tokenizer
 
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_trainer.policy.architecture import Architecture
-from evoscene_trainer.policy.expert import Flow, Scene
+from evoscene_trainer.policy.expert import Flow
 from evoscene_trainer.policy.inference import Inputs
 from evoscene_trainer.policy.masks import Presence
+from evoscene_trainer.policy.memory import Scene
 from evoscene_trainer.policy.prompt import encode_prompts
 from evoscene_trainer.policy.spec import PolicySpec
 

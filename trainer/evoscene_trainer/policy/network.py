@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor, nn
 
 from evoscene_trainer.policy.architecture import Architecture
-from evoscene_trainer.policy.expert import Context, Expert, Flow, Scene, euler_step
+from evoscene_trainer.policy.expert import Context, Expert, Flow, euler_step
 from evoscene_trainer.policy.kv_cache import KVCache
 from evoscene_trainer.policy.layers import DecoderLayer, RMSNorm, attention_inputs, learned_embedding, unit_scale
 from evoscene_trainer.policy.masks import (
@@ -23,6 +23,7 @@ from evoscene_trainer.policy.masks import (
     prior_visibility,
     suffix_visibility,
 )
+from evoscene_trainer.policy.memory import MemoryGate, Scene
 from evoscene_trainer.policy.vision import VisionTower
 
 
@@ -55,6 +56,7 @@ class Slots(nn.Module):
         self.bank = learned_embedding(arch.bank_size, width)
         self.first_prior = learned_embedding(arch.slots, width)
         self.prior_embedding = learned_embedding(arch.slots, width)
+        self.gate = MemoryGate(arch) if arch.memory_width else None
         identity = torch.eye(arch.bank_size, device="cpu")
         pooling = F.adaptive_avg_pool1d(identity, arch.slots).T
         self.register_buffer("pooling", pooling.contiguous(), persistent=False)
@@ -65,10 +67,18 @@ class Slots(nn.Module):
 
     def prior(self, carried: Scene, is_chain_start: Bool[Tensor, " batch"]) -> Scene:
         """Returns the prior slots: the carried scene, or the learned one where a chain starts."""
-        if not self.recurrent:
-            is_chain_start = torch.ones_like(is_chain_start)
-        prior = torch.where(is_chain_start[:, None, None], self.first_prior, carried)
+        prior = torch.where(self._has_no_prior(is_chain_start)[:, None, None], self.first_prior, carried)
         return prior + self.prior_embedding
+
+    def scene(self, output: Scene, carried: Scene, is_chain_start: Bool[Tensor, " batch"]) -> Scene:
+        """Makes the scene now from the VLM's output at the prior slots."""
+        corrected = unit_scale(output)
+        if self.gate is None:
+            return corrected
+        return self.gate(corrected, carried, self._has_no_prior(is_chain_start))
+
+    def _has_no_prior(self, is_chain_start: Bool[Tensor, " batch"]) -> Bool[Tensor, " batch"]:
+        return is_chain_start if self.recurrent else torch.ones_like(is_chain_start)
 
 
 class PolicyNetwork(nn.Module):
@@ -135,16 +145,15 @@ class PolicyNetwork(nn.Module):
             x, keys_values = layer.forward(x, attention, past)
             by_layer.append(keys_values)
         cache = KVCache.concatenate([prefix.cache, KVCache.from_layers(by_layer)], "token")
-        scene = unit_scale(self.norm(x))
+        scene = self.slots.scene(self.norm(x), carried, is_chain_start)
         return scene, self.context(cache, prefix.present, scene)
 
-    def context(self, cache: KVCache, present: Presence, scene: Scene | None) -> Context:
+    def context(self, cache: KVCache, present: Presence, scene: Scene, with_scene: bool = True) -> Context:
         """Pairs the VLM's keys and values with the positions and the mask of the expert's tokens."""
-        if not self.arch.slots:
-            scene = None
-        positions, mask = suffix_visibility(self.arch, present, with_scene=scene is not None)
+        with_scene = with_scene and self.arch.slots > 0
+        positions, mask = suffix_visibility(self.arch, present, with_scene)
         attention = attention_inputs(positions, mask, self.arch.backbone, cache.keys.dtype)
-        return Context(cache, attention, present, scene)
+        return Context(cache, attention, present, scene, with_scene)
 
     def sample(
         self,
@@ -154,7 +163,7 @@ class PolicyNetwork(nn.Module):
         action_mask: Bool[Tensor, " action"],
     ) -> Flow:
         """Turns noise into clean actions and future scenes, in `euler_steps` passes of the expert."""
-        without_scene = self.context(context.cache, context.present, scene=None)
+        without_scene = self.context(context.cache, context.present, context.scene, with_scene=False)
         flow = noise
         for step, conditioning in enumerate(self.expert.euler_schedule(), 1):
             step_context = context if self.arch.needs_scene_tokens(step) else without_scene

@@ -10,10 +10,10 @@ from jaxtyping import Float
 from tokenizers import Tokenizer
 
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_trainer.policy.expert import Scene
 from evoscene_trainer.policy.inference import Engine
 from evoscene_trainer.policy.inputs import Images, Moment, checked_state, make_inputs
 from evoscene_trainer.policy.masks import Presence
+from evoscene_trainer.policy.memory import Scene
 from evoscene_trainer.policy.spec import PolicySpec
 from evoscene_trainer.policy.surprise import Calibration
 

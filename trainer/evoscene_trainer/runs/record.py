@@ -1,6 +1,6 @@
 """The records that a run stores: what was decided when it started, and where its sampler stands."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import xxhash
 from pydantic import ConfigDict, Field
@@ -57,7 +57,8 @@ class RunRecord(Record):
     identity: str | None = None  # Its checkpoints have the same. Format 1 has none.
     planned_steps: int | None = None  # `config.steps`, or what the epochs come to.
     ancestry: Ancestry = Ancestry()
-    standardised: bool = False  # Whether the teachers' targets are. Those of format 1 are not.
+    # Decides what no setting does. Recipe 1, of format 1, has raw targets and leaves the patches' embedding to AdamW.
+    recipe: Literal[1, 2] = 1
 
     @property
     def length(self) -> int | None:

@@ -28,7 +28,10 @@ ZERO_AT_FIRST = (
     ".view_offset",
     ".to_deviations.weight",
     ".scene_out_proj.weight",
+    ".scene_now_proj.weight",
 )
+# The deviation of learned tokens in a model that starts from nothing. Larger ones drown what it sees.
+TOKEN_SCALE = 0.2
 
 
 class Trained(NamedTuple):
@@ -44,7 +47,7 @@ def build_on_meta(record: RunRecord) -> Objective:
     """Builds the model on the meta device, where it has shapes and takes no memory."""
     config = record.config
     with torch.device("meta"):
-        model = Objective(record.policy.architecture, config, record.teachers, record.standardised)
+        model = Objective(record.policy.architecture, config, record.teachers, standardised=record.recipe > 1)
     if config.lora.rank:
         add_adapters(model, config)
     return model
@@ -68,11 +71,12 @@ def named_weights(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name.replace(".base_layer.", "."): weight for name, weight in model.named_parameters()}
 
 
-def initialise(model: Objective, origin: Origin | None, seed: int, ranks: DistContext, token_scale: float = 1) -> Match:
+def initialise(model: Objective, origin: Origin | None, seed: int, ranks: DistContext) -> Match:
     """Fills this rank's rows from `origin`, and gives seeded values to the weights that it lacks."""
     weights = named_weights(model)
     shapes = {name: weight.shape for name, weight in weights.items()}
     match = origin.match(shapes) if origin else Match(loaded={}, skipped=[], new=list(weights))
+    token_scale = 1 if origin else TOKEN_SCALE
     for name, (values, first_row, _) in local_shards(weights, ranks).items():
         if origin and name in match.loaded:
             origin.read(match.loaded[name], values, first_row)

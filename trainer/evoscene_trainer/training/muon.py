@@ -23,12 +23,13 @@ ADAM_RMS = 0.2  # The usual size of AdamW's update, so that one learning rate se
 Matrices = Float[Tensor, "matrix rows columns"]
 
 
-def same_shaped_matrices(tensors: Mapping[str, Tensor]) -> list[list[str]]:
-    """Groups the names of the linear layers' weights by their shape."""
+def same_shaped_matrices(tensors: Mapping[str, Tensor], with_patches: bool) -> list[list[str]]:
+    """Groups the names of the linear layers' weights by their shape. The embedding of patches is one too."""
     groups = defaultdict(list)
     for name, tensor in tensors.items():
         is_linear = name.endswith(".weight") and tensor.ndim == 2 and ".embed_tokens." not in name
-        if is_linear and min(tensor.shape) >= NARROWEST:
+        is_wide = min(tensor.shape) >= NARROWEST
+        if (is_linear and is_wide) or (with_patches and name.endswith(".patch_weight")):
             groups[tensor.shape].append(name)
     return list(groups.values())
 
@@ -36,7 +37,7 @@ def same_shaped_matrices(tensors: Mapping[str, Tensor]) -> list[list[str]]:
 def step(
     weights: Sequence[Tensor],
     means: Sequence[Tensor],
-    gradients: Matrices,
+    gradients: Float[Tensor, "matrix rows *columns"],
     rate: float,
     settings: OptimizerConfig,
     finite: Bool[Tensor, ""],
@@ -46,8 +47,8 @@ def step(
     old_weights = torch.stack(list(weights))
     old_means = torch.stack(list(means))
     new_means = gradients.lerp(old_means, momentum)
-    direction = orthogonalised(gradients.lerp(new_means, momentum))
-    update = direction * ADAM_RMS * math.sqrt(max(old_weights.shape[1:]))
+    direction = orthogonalised(gradients.lerp(new_means, momentum).flatten(2))
+    update = (direction * ADAM_RMS * math.sqrt(max(direction.shape[1:]))).reshape_as(old_weights)
     new_weights = old_weights - rate * (update + settings.weight_decay * old_weights)
     _unstack(torch.where(finite, new_weights, old_weights), weights)
     _unstack(torch.where(finite, new_means, old_means), means)

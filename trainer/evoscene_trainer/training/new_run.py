@@ -8,7 +8,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_trainer.config.schema import Config
+from evoscene_trainer.config.schema import RETIRED, Config
 from evoscene_trainer.data.corpus import Corpus
 from evoscene_trainer.data.statistics import fit_vectors, pair_with_state
 from evoscene_trainer.policy.architecture import TOKEN_PIXELS, Architecture, Backbone
@@ -57,7 +57,7 @@ def plan_run(corpus: Corpus, config: Config, origin: Origin | None, tokenizer: T
         tokenizer=tokenizer_checksum(tokenizer),
         identity=uuid.uuid4().hex,
         ancestry=origin.ancestry if isinstance(origin, OwnWeights) else Ancestry(),
-        standardised=True,
+        recipe=2,
     )
 
 
@@ -81,6 +81,11 @@ def total_steps(config: Config, corpus: Corpus) -> int:
 
 def _check_settings(config: Config, origin: Origin | None) -> None:
     model = config.model
+    settings = config.flat()
+    defaults = Config().flat()
+    for key in RETIRED:
+        if settings[key] != defaults[key]:
+            raise EvoSceneError(f"A new run no longer takes {key}. Leave it out: --preset small learns without it.")
     if config.lora.rank and not origin:
         raise EvoSceneError("LoRA would freeze a random VLM. Set init.weights, or lora.rank=0.")
     if isinstance(origin, OwnWeights):
@@ -109,8 +114,11 @@ def _architecture(corpus: Corpus, config: Config, backbone: Backbone, origin: Or
     depth = corpus.targets.get("depth")
     rounded_image_size = TOKEN_PIXELS * math.ceil(corpus.image_size / TOKEN_PIXELS)
     predicts_change = True
-    if isinstance(origin, OwnWeights) and origin.spec.architecture.slots:
-        predicts_change = origin.spec.architecture.predicts_change  # A trained head keeps its meaning.
+    shares_chunk = model.action_head == "clean"
+    if isinstance(origin, OwnWeights):  # A trained expert keeps its form.
+        trained = origin.spec.architecture
+        predicts_change = trained.predicts_change or not trained.slots
+        shares_chunk = trained.shares_chunk
     return Architecture(
         backbone=backbone,
         views=len(corpus.views),
@@ -126,4 +134,6 @@ def _architecture(corpus: Corpus, config: Config, backbone: Backbone, origin: Or
         time_shift=model.time_shift,
         future_scenes=model.future_scenes,
         predicts_change=predicts_change,
+        memory_width=round(model.memory * backbone.width) if model.slots else 0,
+        shares_chunk=shares_chunk,
     )

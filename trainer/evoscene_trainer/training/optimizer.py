@@ -23,6 +23,8 @@ def learning_rate(settings: OptimizerConfig, step: int, total_steps: int) -> flo
         return settings.learning_rate * step / settings.warmup
     if settings.schedule == "constant":
         return settings.learning_rate
+    if settings.schedule == "linear":  # The step after the last would have a rate of zero.
+        return settings.learning_rate * (total_steps + 1 - step) / (total_steps + 1 - settings.warmup)
     angle = math.pi * (step - settings.warmup) / (total_steps - settings.warmup)
     decay = (1 + math.cos(angle)) / 2
     return settings.learning_rate * (COSINE_FLOOR + (1 - COSINE_FLOOR) * decay)
@@ -36,7 +38,12 @@ class ShardedOptimizer:
     """
 
     def __init__(
-        self, weights: dict[str, nn.Parameter], settings: OptimizerConfig, ranks: DistContext, start_step: int
+        self,
+        weights: dict[str, nn.Parameter],
+        settings: OptimizerConfig,
+        ranks: DistContext,
+        start_step: int,
+        muon_for_patches: bool = True,
     ) -> None:
         if settings.muon and ranks.world_size > 1:
             raise EvoSceneError(
@@ -44,6 +51,7 @@ class ShardedOptimizer:
             )
         self._settings = settings
         self._ranks = ranks
+        self._muon_for_patches = muon_for_patches
         self.is_updating = False  # Still true after an error, if that has left only some weights updated.
         self._weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
         self.moments: dict[str, TensorShard] = {}
@@ -77,7 +85,7 @@ class ShardedOptimizer:
 
         self.is_updating = True
         if self._settings.muon:
-            for names in muon.same_shaped_matrices(gradients):
+            for names in muon.same_shaped_matrices(gradients, self._muon_for_patches):
                 stacked = torch.stack([gradients.pop(name) for name in names]) / clip_divisor
                 muon.step(self._local(names), self._moment("mean", names), stacked, rate, self._settings, is_finite)
         self._adamw(gradients, rate, clip_divisor, is_finite)

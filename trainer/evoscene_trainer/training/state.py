@@ -58,7 +58,9 @@ class TrainState:
         self.recompute = record.config.runtime.recompute or False
         speed_up(self.model, self.recompute, record.config.runtime.compile)
         self._weights = named_weights(self.model)
-        self.optimizer = ShardedOptimizer(self._weights, record.config.optimizer, ranks, start_step)
+        self.optimizer = ShardedOptimizer(
+            self._weights, record.config.optimizer, ranks, start_step, muon_for_patches=record.recipe > 1
+        )
         self._priors = self._zero_priors()
         self._previous_priors = self._priors
         self._loss_weights = np.array([getattr(record.config.loss, term) for term in TERMS])

@@ -147,7 +147,11 @@ def _settings_of(spec: PolicySpec) -> dict[str, Any]:
     arch = spec.architecture
     return {
         **{f"backbone.{name}": size for name, size in arch.backbone},
-        **{f"model.{name}": getattr(arch, name) for name in ("slots", "action_head", "future_scenes", "euler_steps", "time_shift")},
+        **{
+            f"model.{name}": getattr(arch, name)
+            for name in ("slots", "action_head", "future_scenes", "euler_steps", "time_shift")
+        },
+        "model.memory": arch.memory_width / arch.backbone.width,
         "data.layout": spec.layout,
         "data.relative_actions": any(origin is not None for origin in spec.relative_to),
     }
