@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -22,51 +23,60 @@ MOST_FAILURES_IN_A_ROW = 30
 LAYOUTS = 5_000  # Only the seeds below this are recorded. `rollout` starts at 10,000.
 
 DISTURBED_SHARE = 0.75  # Of the episodes.
-DISTURBANCES = 2  # In each of those.
-LAST_DISTURBED_STEP = 60
-OBJECT_SHARE = 0.25  # Of the disturbances. The others knock the hand.
+DISTURBANCES = 3  # In each of those, at any time before the success.
+DELAY = 15  # About how many steps they add, and so how far past the calm episode's end they may come.
+OBJECT_SHARE = 0.15  # Of the disturbances. The others knock the hand.
 OBJECT_METRES = (0.02, 0.08)
 KNOCK_STEPS = (2, 7)  # The hand moves about a centimetre in each.
 
 
+class Script(NamedTuple):
+    """All that decides an episode."""
+
+    number: int
+    disturbed_steps: list[int]
+
+
 def record(task: str, out: Path, episodes: int, recoveries: bool = True) -> None:
     """Writes so many successful episodes to the new folder `out`."""
-    with closing(MetaWorld(task, goal_frames=SPACING)) as env, closing(MetaWorld(task, cameras={})) as blind_env:
-        with LeRobotWriter(out, "metaworld", env.metadata["render_fps"], DIMENSIONS, env.task_description) as writer:
-            demonstrations = _demonstrations(env, blind_env, task, recoveries)
-            for _ in tqdm(range(episodes), unit="episode", disable=None):
-                writer.add(next(demonstrations))
+    with (
+        closing(MetaWorld(task, goal_frames=SPACING)) as env,
+        closing(MetaWorld(task, cameras={})) as blind_env,
+        LeRobotWriter(out, "metaworld", env.metadata["render_fps"], DIMENSIONS, env.task_description) as writer,
+    ):
+        scripts = _successful_scripts(blind_env, task, recoveries)
+        for script in tqdm(islice(scripts, episodes), total=episodes, unit="episode", disable=None):
+            demonstration = _demonstrate(env, script)
+            assert demonstration, "Taking pictures does not change the physics."
+            writer.add(demonstration)
 
 
-def _demonstrations(env: MetaWorld, blind_env: MetaWorld, task: str, recoveries: bool) -> Iterator[Demonstration]:
-    """Yields the expert's successes, layout after layout."""
+def _successful_scripts(blind_env: MetaWorld, task: str, recoveries: bool) -> Iterator[Script]:
+    """Yields the episodes in which the expert succeeds. Without pictures, a try costs a tenth as much."""
     failures = 0
     for number in count():
-        # Pictures cost ten times as much as physics, so an episode is first tried without them.
-        demonstration = None
-        if _demonstrate(blind_env, number, recoveries):
-            demonstration = _demonstrate(env, number, recoveries)
-        if demonstration:
-            failures = 0
-            yield demonstration
-            continue
-        failures += 1
+        script = Script(number, disturbed_steps=[])
+        demonstration = _demonstrate(blind_env, script)
+        random = np.random.default_rng([number, 0])
+        if demonstration and recoveries and random.random() < DISTURBED_SHARE:
+            steps = random.integers(SPACING, max(len(demonstration.actions), SPACING) + DELAY, DISTURBANCES)
+            script = Script(number, steps.tolist())
+            demonstration = _demonstrate(blind_env, script)
+        failures = 0 if demonstration else failures + 1
         if failures == MOST_FAILURES_IN_A_ROW:
             raise EvoSceneError(f"The scripted expert of {task} failed {failures} times in a row. Take another task.")
+        if demonstration:
+            yield script
 
 
-def _demonstrate(env: MetaWorld, number: int, recoveries: bool) -> Demonstration | None:
-    """Plays the episode that this number decides. Returns None if the expert fails."""
-    random = np.random.default_rng([number, 1])
-    disturbed_steps: list[int] = []
-    if recoveries and random.random() < DISTURBED_SHARE:
-        disturbed_steps = random.integers(SPACING, LAST_DISTURBED_STEP, DISTURBANCES).tolist()
-
-    observation, _ = env.reset(seed=number % LAYOUTS)
+def _demonstrate(env: MetaWorld, script: Script) -> Demonstration | None:
+    """Plays one episode. Returns None if the expert fails."""
+    random = np.random.default_rng([script.number, 1])
+    observation, _ = env.reset(seed=script.number % LAYOUTS)
     demonstration = Demonstration([], [], [])
     last_step = None
     for step in range(LONGEST_EPISODE):
-        if step in disturbed_steps and last_step is None:
+        if step in script.disturbed_steps and last_step is None:
             _disturb(env, random)
             observation = env.observe()
         action = env.expert_action()

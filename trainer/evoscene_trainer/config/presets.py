@@ -8,8 +8,8 @@ DEFAULT_PRESET = "large"
 RECIPE: dict[str, Any] = {
     "model.future_scenes": "queried",
     "model.memory": 0.5,
-    "model.time_shift": 3.0,
-    "data.wrong_priors": 0.5,
+    "model.time_shift": 4.0,
+    "data.wrong_priors": 0.25,
     "loss.action_error": "l1",
     "loss.scene_fm": 0.1,
     "loss.outlook": 1.0,

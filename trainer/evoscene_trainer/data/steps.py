@@ -18,6 +18,8 @@ from evoscene_trainer.runs.record import Position
 WORDING_STREAM = 1
 NOISE_STREAM = 2
 PRIOR_STREAM = 3
+# Any sooner, wrong priors would open the memory's gates before the memory has become worth keeping.
+STEPS_BEFORE_WRONG_PRIORS = 600
 HELD_OUT_SEED = 0  # Not the run's, so that every validation of every run sees the same steps.
 
 
@@ -127,6 +129,7 @@ def _make_step(
         later_states[from_source] = source.later_states(rows, OUTLOOK_CHUNKS)
         target_views += int(has_targets[from_source].sum()) * len(source.views)
     prior_draws = np.random.default_rng([seed, number, 0, PRIOR_STREAM]).random(grid)
+    wrong_share = config.data.wrong_priors if number > STEPS_BEFORE_WRONG_PRIORS else 0
     return Step(
         number=number,
         seed=seed,
@@ -138,7 +141,7 @@ def _make_step(
         actions=actions,
         has_loss=has_loss,
         later_states=later_states,
-        has_wrong_prior=indices.is_chain_start & (prior_draws < config.data.wrong_priors),
+        has_wrong_prior=indices.is_chain_start & (prior_draws < wrong_share),
         counts=_term_counts(config, indices.row.size, target_views, len(corpus.timing.key_frames)),
     )
 
