@@ -49,7 +49,7 @@ lint: $(TOOLS)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-closed-loop: $(INSTALLED)
+closed-loop: install-metaworld
 	$(BIN)/python -m evoscene_demo.closed_loop --seeds "$(SEEDS)" --tasks "$(TASKS)" --variants "$(VARIANTS)"
 
 bench: $(INSTALLED)

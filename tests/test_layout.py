@@ -23,6 +23,7 @@ MAY_IMPORT = {
         "evoscene_client",
         "evoscene_teachers",
         "evoscene_trainer.rollout.meta_world",
+        "evoscene_trainer.rollout.extra",
     ),
 }
 # Each part of a package may import only the parts before it.

@@ -65,6 +65,15 @@ def as_options(settings: Mapping[str, object]) -> list[str]:
     return options
 
 
+def as_flags(flags: Mapping[str, object]) -> list[str]:
+    """Turns flags and their values into arguments. A flag whose value is None is left out."""
+    arguments = []
+    for flag, value in flags.items():
+        if value is not None:
+            arguments += [flag, str(value)]
+    return arguments
+
+
 def _executable(name: str) -> str:
     # Beside this interpreter, so that it works without the virtual environment on PATH.
     return str(Path(sys.executable).with_name(name))

@@ -1,36 +1,31 @@
-"""What the benchmark trains, and which trials it runs."""
+"""What the benchmark trains, and which trials it runs. Every policy is the preset `small`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
-from evoscene_demo.training import KEY_FRAMES, TRAINING
+from evoscene_demo.datasets import is_meta_world
 from evoscene_schemas.errors import EvoSceneError
 
-EPISODES = 200
-STEPS = 1200
-LAYOUTS = 200
-# By default, these models of the memory task get three seeds, and everything else gets the first.
-MAIN_MODELS = ("base", "full")
-MAIN_SEEDS = (0, 1, 2)
+LAYOUTS = 100
+SEEDS = (0, 1, 2, 3)
+FEW_EPISODES = 15
 
-TEACHER = "evoscene_demo.small_teachers:ShallowDinov2"
-BUILD_OPTIONS = ("--image-size", 28, "--key-frames", KEY_FRAMES, "--no-ray")
-# What each kind of store adds to `BUILD_OPTIONS`.
-STORES: dict[str, tuple[object, ...]] = {
-    "int8": (),
-    "fp32": ("--codec", "fp32"),
-    "int4": ("--codec", "int4"),
-    "stride": ("--stride", 4),
-    "exact": ("--codec", "fp32", "--stride", 4),  # For replays, which visit only every fourth frame.
+# How each kind of store differs from its task's usual one.
+STORES: dict[str, dict[str, object]] = {
+    "int8": {},
+    "fp32": {"--codec": "fp32"},
+    "int4": {"--codec": "int4"},
+    "stride-1": {"--stride": 1},
+    "few": {"--episodes": f"0-{FEW_EPISODES - 1}", "--stride": 1},
 }
 
 
 class Sizes(NamedTuple):
-    """How large the benchmark is: episodes to train on, steps to train for, and layouts to test on."""
+    """How large the benchmark is. None takes the task's episodes, or the preset's steps."""
 
-    episodes: int
-    steps: int
+    episodes: int | None
+    steps: int | None
     layouts: int
 
 
@@ -43,15 +38,30 @@ class Variant(NamedTuple):
     carry_prior: bool = True
 
 
+_NO_TEACHERS = {"loss.geo": 0, "loss.rep": 0, "loss.pred": 0}
 VARIANTS = {
+    "full": Variant("full"),
     "base": Variant("base", {"model.slots": 0}),
+    "prior-reset": Variant("full", carry_prior=False),
+    "velocity": Variant("velocity", {"model.action_head": "velocity"}),
     "future": Variant("future", {"model.recurrent": False, "loss.geo": 0}),
     "geo": Variant("geo", {"model.recurrent": False}),
-    "prior-reset": Variant("full", carry_prior=False),
-    "full": Variant("full"),
+    "no-teachers": Variant("no-teachers", _NO_TEACHERS),
+    "few": Variant("few", store="few"),
+    "few-no-teachers": Variant("few-no-teachers", _NO_TEACHERS, store="few"),
     "fp32": Variant("fp32", store="fp32"),
     "int4": Variant("int4", store="int4"),
-    "stride": Variant("stride", store="stride"),
+    "stride-1": Variant("stride-1", store="stride-1"),
+}
+USUAL_VARIANTS = ("full", "base")
+# The trials that docs/closed-loop.md reports.
+REPORTED = {
+    "memory": ("full", "prior-reset", "velocity"),
+    "visible": ("full",),
+    "metaworld/push-v3": (*USUAL_VARIANTS, "few", "few-no-teachers"),
+    "metaworld/pick-place-v3": USUAL_VARIANTS,
+    "metaworld/basketball-v3": USUAL_VARIANTS,
+    "metaworld/push-v3-hidden-goal": (*USUAL_VARIANTS, "prior-reset"),
 }
 
 
@@ -66,33 +76,20 @@ class Trial(NamedTuple):
 def plan_trials(seeds: str, tasks: str, variants: str) -> list[Trial]:
     """Lists the trials for every combination of these seeds, tasks and variants.
 
-    Each argument is a list with commas. An empty one stands for the default.
+    Each argument is a list with commas. An empty one stands for what the manual reports.
     """
     named_seeds = _parse_seeds(seeds)
-    named_tasks = _parse_names(tasks, TRAINING, "task")
-    named_variants = _parse_names(variants, VARIANTS, "variant")
+    for variant in _split(variants):
+        if variant not in VARIANTS:
+            raise EvoSceneError(f"There is no variant {variant!r}. Choose from: {', '.join(VARIANTS)}.")
 
     trials = []
-    for task in named_tasks or TRAINING:
-        for variant in named_variants or _default_variants(task):
-            for seed in named_seeds or _default_seeds(task, variant):
-                trial = Trial(task, variant, seed)
-                if trial not in trials:
-                    trials.append(trial)
-    return trials
-
-
-def _default_variants(task: str) -> list[str]:
-    """Only the memory task compares the kinds of store."""
-    if task == "memory":
-        return list(VARIANTS)
-    return [name for name, variant in VARIANTS.items() if variant.store == "int8"]
-
-
-def _default_seeds(task: str, variant: str) -> tuple[int, ...]:
-    if task == "memory" and VARIANTS[variant].model in MAIN_MODELS:
-        return MAIN_SEEDS
-    return MAIN_SEEDS[:1]
+    for task in _split(tasks) or REPORTED:
+        is_meta_world(task)  # Refuses a mistyped name before any work is done.
+        for variant in _split(variants) or REPORTED.get(task, USUAL_VARIANTS):
+            for seed in named_seeds or SEEDS:
+                trials.append(Trial(task, variant, seed))
+    return list(dict.fromkeys(trials))
 
 
 def _parse_seeds(text: str) -> list[int]:
@@ -102,14 +99,6 @@ def _parse_seeds(text: str) -> list[int]:
             raise EvoSceneError(f"Cannot read the seeds {text!r}. Give whole numbers, as in 0,1,2.")
         seeds.append(int(part))
     return seeds
-
-
-def _parse_names(text: str, known: Collection[str], noun: str) -> list[str]:
-    names = _split(text)
-    for name in names:
-        if name not in known:
-            raise EvoSceneError(f"There is no {noun} {name!r}. Choose from: {', '.join(known)}.")
-    return names
 
 
 def _split(text: str) -> list[str]:

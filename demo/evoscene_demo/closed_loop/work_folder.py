@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-import time
+import os
 from collections.abc import Callable
 from importlib.resources import files
 from pathlib import Path
@@ -10,17 +10,11 @@ from typing import Any
 
 from filelock import FileLock
 
-from evoscene_demo.closed_loop.recipe import BUILD_OPTIONS, STORES, TEACHER, VARIANTS, Sizes, Trial
-from evoscene_demo.commands import as_options, run_command
-from evoscene_demo.rollout import FIRST_UNSEEN
-from evoscene_demo.training import TRAINING
-from evoscene_demo.world.recorder import record
-from evoscene_demo.world.tasks import TASKS
+from evoscene_demo.closed_loop.recipe import STORES, VARIANTS, Sizes, Trial
+from evoscene_demo.commands import as_flags, as_options, run_command
+from evoscene_demo.datasets import build_options
 
 PACKAGES = ("schemas", "teachers", "pipeline", "trainer", "client", "demo")
-# Every tenth memory episode repeats the task three times, so that training meets longer chains too.
-LONG_EVERY = 10
-LONG_ROUNDS = 3
 
 
 def code_hash() -> str:
@@ -44,7 +38,8 @@ class WorkFolder:
     """
 
     def __init__(self, root: Path, sizes: Sizes) -> None:
-        self._folder = root / f"{sizes.episodes}-episodes-{sizes.steps}-steps-{sizes.layouts}-layouts"
+        given = [f"{size}-{name}" for name, size in sizes._asdict().items() if size]
+        self._folder = root / "-".join(given)
         self._sizes = sizes
 
     def run_once(self, name: str, make: Callable[[Path], Any]) -> Any:
@@ -58,65 +53,67 @@ class WorkFolder:
         with FileLock(folder.with_suffix(".lock")):
             if not result_file.exists():
                 print(f"{name} ...", flush=True)
-                started = time.perf_counter()
                 result = make(folder)
-                seconds = time.perf_counter() - started
                 draft = folder.with_suffix(".partial")
-                draft.write_text(json.dumps({"result": result, "seconds": seconds}))
+                draft.write_text(json.dumps({"result": result}))
                 draft.replace(result_file)
             return json.loads(result_file.read_text())["result"]
 
-    def store(self, task: str, kind: str, unseen: bool = False) -> Path:
-        """Builds one of the `STORES` from a task's training episodes, or from its unseen layouts."""
-        episodes = self._episodes(task, unseen)
-        options = ("--teacher", TEACHER, *BUILD_OPTIONS, *STORES[kind])
-        name = f"{task}/stores/{episodes.name}-{kind}"
-        return self._command(name, "evoscene-pipeline", "build-teachers", episodes, *options, "--out")
+    def store(self, task: str, kind: str) -> Path:
+        """Builds one of the `STORES` from a task's episodes."""
+        flags = as_flags({"--episodes": self._sizes.episodes})
+        episodes = self._command(f"{task}/episodes", "evoscene-demo", "record", task, *flags, "--out")
+        options = as_flags(build_options(task) | STORES[kind])
+        arguments = ("build-teachers", episodes, *options, "--no-ray", "--out")
+        return self._command(f"{task}/stores/{kind}", "evoscene-pipeline", *arguments)
 
     def run(self, trial: Trial) -> Path:
         """Trains a trial's model, and returns the folder of the run."""
         variant = VARIANTS[trial.variant]
         store = self.store(trial.task, variant.store)
-        settings = as_options({**TRAINING[trial.task], "log.every": 10, **variant.settings})
-        options = ("--preset", "tiny", "--steps", self._sizes.steps, "--seed", trial.seed, *settings)
+        flags = as_flags({"--preset": "small", "--seed": trial.seed, "--steps": self._sizes.steps})
         name = f"{trial.task}/runs/{variant.model}-{trial.seed}"
-        return self._command(name, "evoscene-train", store, *options, "--out")
+        return self._command(name, "evoscene-train", store, *flags, *as_options(variant.settings), "--out")
+
+    def training_seconds(self, trial: Trial) -> float:
+        """Returns the CPU time of the command that finished a trial's run."""
+        return json.loads(self.run(trial).with_suffix(".json").read_text())["result"]
 
     def policy(self, trial: Trial) -> Path:
         """Exports a trial's run, and returns the folder of the policy."""
         run = self.run(trial)
         return self._command(f"{trial.task}/policies/{run.name}", "evoscene-policy", "export", run)
 
+    def rollout(self, trial: Trial, layouts: range) -> dict[str, Any]:
+        """Returns the report of `evoscene-policy rollout`, for a task of Meta-World."""
+        flags = as_flags({"--env": trial.task, "--seed": layouts.start, "--episodes": len(layouts), "--videos": 1})
+        if not VARIANTS[trial.variant].carry_prior:
+            flags.append("--reset-prior")
+        name = f"{trial.task}/rollouts/{trial.variant}-{trial.seed}"
+        return self._report(name, "rollout", self.policy(trial), *flags, "--workers", 1)
+
     def evaluation(self, trial: Trial) -> dict[str, Any]:
-        """Returns the report of `evoscene-policy evaluate` on the unseen layouts, with exact features."""
+        """Returns the report of `evoscene-policy evaluate` on the run's held-out episodes."""
         run = self.run(trial)
-        store = self.store(trial.task, "exact", unseen=True)
-        name = f"{trial.task}/evaluations/{run.name}"
-        folder = self._command(name, "evoscene-policy", "evaluate", run, store, "--device", "cpu", "--out")
+        store = self.store(trial.task, VARIANTS[trial.variant].store)
+        return self._report(f"{trial.task}/evaluations/{run.name}", "evaluate", run, store)
+
+    def _report(self, name: str, *arguments: object) -> dict[str, Any]:
+        folder = self._command(name, "evoscene-policy", *arguments, "--device", "cpu", "--out")
         return json.loads((folder / "report.json").read_text())
-
-    def _episodes(self, task: str, unseen: bool) -> Path:
-        def record_for_training(folder: Path) -> None:
-            for number in range(self._sizes.episodes):
-                is_long = task == "memory" and number % LONG_EVERY == LONG_EVERY - 1
-                record(folder, number, TASKS[task](number), rounds=LONG_ROUNDS if is_long else 1)
-
-        def record_unseen(folder: Path) -> None:
-            for number in range(self._sizes.layouts):
-                record(folder, number, TASKS[task](FIRST_UNSEEN + number))
-
-        if unseen:
-            return self._fill_once(f"{task}/episodes/unseen", record_unseen)
-        return self._fill_once(f"{task}/episodes/train", record_for_training)
 
     def _command(self, name: str, command: str, *arguments: object) -> Path:
         """Runs a command once, with the folder that it fills added as its last argument."""
 
-        def fill(folder: Path) -> None:
+        def fill(folder: Path) -> float:
+            before = _cpu_seconds_of_commands()
             run_command(command, *arguments, folder, log=folder.with_suffix(".log"))
+            return _cpu_seconds_of_commands() - before
 
-        return self._fill_once(name, fill)
-
-    def _fill_once(self, name: str, fill: Callable[[Path], None]) -> Path:
         self.run_once(name, fill)
         return self._folder / name
+
+
+def _cpu_seconds_of_commands() -> float:
+    times = os.times()
+    return times.children_user + times.children_system

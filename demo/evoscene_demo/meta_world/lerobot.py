@@ -1,20 +1,16 @@
 """Writes a dataset in LeRobot's format v3.0, with one video for each episode and camera."""
 
 import json
-import shutil
-import tempfile
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from jaxtyping import Float, UInt8
-
-from evoscene_schemas.errors import EvoSceneError
 
 FILES_PER_FOLDER = 1000
 DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
@@ -35,11 +31,9 @@ class Demonstration(NamedTuple):
 
 
 class LeRobotWriter:
-    """Collects episodes of one task. The folder appears, complete, when the `with` block ends well."""
+    """Collects episodes of one task. Call `finish` after the last."""
 
     def __init__(self, out: Path, robot: str, fps: int, dimensions: Sequence[str], task: str) -> None:
-        if out.exists() and (out.is_file() or any(out.iterdir())):
-            raise EvoSceneError(f"{out} exists. Pass --out with a new or empty folder.")
         self._out = out
         self._robot = robot
         self._fps = fps
@@ -50,20 +44,10 @@ class LeRobotWriter:
         self._image_shapes: dict[str, tuple[int, ...]] = {}
         self._colours: dict[str, list[np.ndarray]] = defaultdict(list)
 
-    def __enter__(self) -> Self:
-        self._out.parent.mkdir(parents=True, exist_ok=True)
-        self._scratch = Path(tempfile.mkdtemp(prefix=f".{self._out.name}-", dir=self._out.parent))
-        self._draft = self._scratch / "dataset"
-        return self
-
-    def __exit__(self, error_type: object, *_: object) -> None:
-        try:
-            if error_type is None:
-                self._write_tables()
-                self._write_descriptions()
-                self._draft.replace(self._out)
-        finally:
-            shutil.rmtree(self._scratch)
+    def finish(self) -> None:
+        """Writes all but the videos."""
+        self._write_tables()
+        self._write_descriptions()
 
     def add(self, demonstration: Demonstration) -> None:
         """Writes an episode's videos, and keeps its rows for the end."""
@@ -123,8 +107,8 @@ class LeRobotWriter:
         episodes_file = self._new_file("meta/episodes/chunk-000/file-000.parquet")
         pq.write_table(pa.Table.from_pylist(self._episodes), episodes_file)
         # LeRobot reads this table with pandas, and expects each task's text as the index of its row.
-        pandas_layout = {"index_columns": ["task"], "columns": [{"name": "task", "pandas_type": "unicode"}]}
-        pandas_layout["columns"][0] |= {"field_name": "task", "numpy_type": "object", "metadata": None}
+        column = {"name": "task", "field_name": "task", "pandas_type": "unicode", "numpy_type": "object"}
+        pandas_layout = {"index_columns": ["task"], "columns": [column | {"metadata": None}]}
         tasks = pa.table({"task_index": [0], "task": [self._task]}, metadata={"pandas": json.dumps(pandas_layout)})
         pq.write_table(tasks, self._new_file("meta/tasks.parquet"))
 
@@ -158,7 +142,7 @@ class LeRobotWriter:
         self._new_file("meta/stats.json").write_text(json.dumps(statistics, indent=4))
 
     def _new_file(self, name: str) -> Path:
-        path = self._draft / name
+        path = self._out / name
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
 

@@ -38,17 +38,15 @@ class Script(NamedTuple):
 
 
 def record(task: str, out: Path, episodes: int, recoveries: bool = True) -> None:
-    """Writes so many successful episodes to the new folder `out`."""
-    with (
-        closing(MetaWorld(task, goal_frames=SPACING)) as env,
-        closing(MetaWorld(task, cameras={})) as blind_env,
-        LeRobotWriter(out, "metaworld", env.metadata["render_fps"], DIMENSIONS, env.task_description) as writer,
-    ):
+    """Writes so many successful episodes to the folder `out`."""
+    with closing(MetaWorld(task, goal_frames=SPACING)) as env, closing(MetaWorld(task, cameras={})) as blind_env:
+        writer = LeRobotWriter(out, "metaworld", env.metadata["render_fps"], DIMENSIONS, env.task_description)
         scripts = _successful_scripts(blind_env, task, recoveries)
         for script in tqdm(islice(scripts, episodes), total=episodes, unit="episode", disable=None):
             demonstration = _demonstrate(env, script)
             assert demonstration, "Taking pictures does not change the physics."
             writer.add(demonstration)
+        writer.finish()
 
 
 def _successful_scripts(blind_env: MetaWorld, task: str, recoveries: bool) -> Iterator[Script]:

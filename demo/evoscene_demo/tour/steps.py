@@ -5,18 +5,18 @@ from pathlib import Path
 
 from tqdm import trange
 
-from evoscene_demo.commands import as_options, run_command, serve_policy, use_one_thread
+from evoscene_demo.commands import as_flags, run_command, serve_policy, use_one_thread
+from evoscene_demo.datasets import TABLETOP_OPTIONS
 from evoscene_demo.rollout import FIRST_UNSEEN, succeeds
 from evoscene_demo.tour.film import film
 from evoscene_demo.tour.summary import ON_YOUR_DATA, summarise, verdict
-from evoscene_demo.training import KEY_FRAMES, TRAINING
 from evoscene_demo.world.recorder import record
 from evoscene_demo.world.tasks import GoAround
 from evoscene_schemas.errors import EvoSceneError
 
 MARKER = ".evoscene-demo"  # This file marks a folder as the demo's.
 OUTPUTS = ("episodes", "store", "run", "policy", "rollout.gif", "store.html")
-TEACHER = "evoscene_demo.small_teachers:SmallDinov2"
+TEACHER = "evoscene_demo.small_teachers:QuickDinov2"
 LAYOUTS_TRIED = 20
 LAYOUTS_FILMED = 4
 
@@ -32,13 +32,12 @@ def run_tour(out: Path, episodes: int, steps: int, seed: int) -> None:
         record(dataset, number, GoAround(layout))
 
     print("\n[2/5] Building the store, with facebook/dinov2-small standing in for both teachers")
-    options = ("--teacher", TEACHER, "--image-size", 84, "--stride", 4, "--key-frames", KEY_FRAMES)
+    options = as_flags(TABLETOP_OPTIONS | {"--teacher": TEACHER, "--image-size": 56})
     run_command("evoscene-pipeline", "build-teachers", dataset, "--out", store, *options)
 
-    print("\n[3/5] Training a tiny policy from the store")
+    print("\n[3/5] Training a small policy from the store")
     use_one_thread()
-    settings = as_options(TRAINING["visible"] | {"model.image_size": 28, "batch.lanes": 8})
-    run_command("evoscene-train", store, "--out", run, "--preset", "tiny", "--steps", steps, *settings)
+    run_command("evoscene-train", store, "--out", run, "--preset", "small", "--steps", steps)
 
     print(f"\n[4/5] Exporting and serving it, to try it on {LAYOUTS_TRIED} layouts that it has not seen")
     run_command("evoscene-policy", "export", run, policy)

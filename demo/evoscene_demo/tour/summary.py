@@ -1,25 +1,24 @@
-"""What the demo prints at its end: the five losses, the policy's score, and the next steps."""
+"""What the demo prints at its end: the losses, the policy's score, and the next steps."""
 
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
 
 TERMS = {
     "act_fm": "flow matching of the actions",
     "geo": "depth features of a hidden view",
     "rep": "3D features of the scene now",
     "pred": "3D features at the key frames",
-    "scene_fm": "flow matching of the future scene",
+    "scene_fm": "the expert's future scenes",
+    "outlook": "the robot's state, chunks later",
 }
-WINDOW = 10  # Steps averaged at each end, since one step's loss depends on its noise level.
 
 ON_YOUR_DATA = """\
-DINOv2-small stood in for both teachers, and the policy was the tiny preset: this shows that the tools work, not how
+DINOv2-small stood in for both teachers, and the policy was the small preset: this shows that the tools work, not how
 well the method does. On your own episodes, with Pi3 and LingBot-Depth (a GPU is advised):
 
   evoscene-pipeline build-teachers YOUR_EPISODES --out my-store --stride 5
-  evoscene-train my-store --out my-run --preset tiny"""
+  evoscene-train my-store --out my-run --preset small"""
 
 
 def summarise(metrics: Path) -> str:
@@ -44,10 +43,10 @@ def verdict(outcomes: Sequence[bool]) -> str:
 
 
 def _before_and_after(values: list[float]) -> str:
-    window = min(WINDOW, len(values) // 2)
-    if window == 0:
+    """Each value is already a mean over the steps of one line of the log."""
+    if len(values) < 2:
         return "too few steps"
-    before = fmean(values[:window])
-    after = fmean(values[-window:])
+    before = values[0]
+    after = values[-1]
     change = f"{after / before - 1:+.0%}" if before != 0 else ""
     return f"{before:9.4f}{after:9.4f}{change:>8}"
