@@ -265,7 +265,7 @@ class Objective(nn.Module):
     def _outlook_loss(self, batch: Batch, priors: Scene | None, scene: Scene) -> Float[Tensor, " chunk"]:
         """Computes `outlook`: the error of the later states, and the cost of overwriting the memory.
 
-        Without that cost, the gates drift open early on, and the memory becomes more room for the present.
+        A gate that costs nothing can drift open, which makes the memory mere room for the present.
         """
         error = self.outlook_head(scene, batch.state, batch.later_states)
         if priors is None or not self.arch.memory_width:
