@@ -11,7 +11,7 @@ from evoscene_schemas.codec import decode
 from evoscene_schemas.format.teacher import Role
 from evoscene_trainer.config.schema import Config
 from evoscene_trainer.data.corpus import Corpus
-from evoscene_trainer.data.probing import Rows, evenly, rows_at_hand
+from evoscene_trainer.data.probing import Rows, evenly, rows_in_play
 from evoscene_trainer.data.store_data import StoreData
 from evoscene_trainer.distributed import DistContext
 
@@ -35,7 +35,7 @@ def measure_targets(corpus: Corpus, config: Config, ranks: DistContext) -> dict[
         if ranks.is_main and corpus.targets:
             count = max(FEWEST_FRAMES_PER_STORE, FRAMES // len(corpus.sources))
             samples = []
-            for source, rows in rows_at_hand(corpus, config, ranks.world_size):
+            for source, rows in rows_in_play(corpus, config):
                 samples.append((source, evenly(rows[source.has_targets(rows)], count)))
             statistics = {role: _measure(corpus, role, samples) for role in corpus.targets}
     return ranks.from_main(statistics)
