@@ -12,6 +12,9 @@ from evoscene_trainer.objective.batch import OUTLOOK_CHUNKS
 from evoscene_trainer.policy.architecture import Architecture
 from evoscene_trainer.policy.memory import Scene
 
+# The first layer reads a whole scene. At the full-size expert's width, it would cost `lora` a third pass on 24 GB.
+WIDEST = 128
+
 
 class OutlookHead(nn.Module):
     """Predicts later states. It is given the present state, so that the scene need not spend room on that."""
@@ -19,10 +22,11 @@ class OutlookHead(nn.Module):
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
         backbone = arch.backbone
+        width = min(backbone.expert_width, WIDEST)
         self.mlp = nn.Sequential(
-            nn.Linear(arch.slots * backbone.width + backbone.state_width, backbone.expert_width),
+            nn.Linear(arch.slots * backbone.width + backbone.state_width, width),
             nn.GELU(),
-            nn.Linear(backbone.expert_width, len(OUTLOOK_CHUNKS) * backbone.state_width),
+            nn.Linear(width, len(OUTLOOK_CHUNKS) * backbone.state_width),
         )
 
     def forward(
