@@ -18,7 +18,6 @@ from evoscene_trainer.data.corpus import Corpus
 from evoscene_trainer.data.loader import Loader, MicroBatch
 from evoscene_trainer.data.prefetch import fetch_ahead
 from evoscene_trainer.data.steps import Step, make_sampler, plan_steps
-from evoscene_trainer.data.target_statistics import measure_targets
 from evoscene_trainer.distributed import DistContext, init_distributed, tell
 from evoscene_trainer.monitoring.flops import FlopCounter
 from evoscene_trainer.monitoring.log import Log
@@ -35,6 +34,7 @@ from evoscene_trainer.training.memory import fit_to_device
 from evoscene_trainer.training.model import initialise
 from evoscene_trainer.training.new_run import total_steps
 from evoscene_trainer.training.optimizer import learning_rate
+from evoscene_trainer.training.standardising import standardise_heads
 from evoscene_trainer.training.state import StepResult, TrainState
 from evoscene_trainer.weights.origin import open_origin
 
@@ -207,12 +207,9 @@ class Trainer:
             self._build()
             match = initialise(self.state.model, origin, config.seed, self.ranks)
             self.ranks.barrier()  # A source checkpoint may be pruned once no rank reads it.
-        heads = self.state.model.heads()
-        for role, statistics in measure_targets(self.corpus, self.record.config, self.ranks).items():
-            heads[role].target_mean.copy_(statistics.mean)
-            heads[role].target_deviation.copy_(statistics.deviation)
+        notes = standardise_heads(self.state.model, match.loaded, self.corpus, self.record.config, self.ranks)
         if origin:
-            self.ranks.say(match.describe(origin.where))
+            self.ranks.say("\n".join([match.describe(origin.where), *notes]))
 
     def _resume(self, stores: Sequence[str], saved_run: RunRecord, config: Config) -> None:
         saved_run.check_continues_as(config)

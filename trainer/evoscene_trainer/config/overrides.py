@@ -66,6 +66,16 @@ def inherit(config: Config, source: Mapping[str, Any], typed: Collection[str]) -
     return override(config, inherited)
 
 
+def without_recipe(config: Config, typed: Collection[str]) -> Config:
+    """Takes back what a preset has gained since recipe 1, apart from what the user has typed."""
+    settings = config.flat()
+    untyped = [key for key in RECIPE if key not in typed]
+    if any(settings[key] != RECIPE[key] for key in untyped):  # This preset has not taken the recipe.
+        return config
+    defaults = Config().flat()
+    return override(config, {key: defaults[key] for key in untyped})
+
+
 def kept_from_run(saved: Config, chosen: Config, reached_step: int, recipe: int) -> dict[str, Any]:
     """Returns the settings of a continuing run that the preset `chosen` would undo.
 

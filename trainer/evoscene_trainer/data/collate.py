@@ -58,7 +58,8 @@ class Collator:
         self._filler_lane = filler_lane
         self._unroll = config.batch.unroll
         self._pure_noise = config.loss.pure_noise
-        self._pads_groups = config.runtime.compile  # A compiled graph has one size.
+        # A compiled graph has one size. Runs of recipe 1 keep the padding too, since it decides how their sums round.
+        self._pads_groups = config.runtime.compile or not spec.architecture.predicts_change
         self._group_size = _group_size(corpus, device, chunks=width * self._unroll)
         # The compiled losses have a graph for each form of targets. The first micro-batch brings all the forms, if
         # only as empty groups, so that a store that comes up later does not stop the run for the compiler.

@@ -5,7 +5,8 @@ Neither baseline needs any learning:
     position_mean   each view's and token's mean over the very targets that are judged
     current_scene   for `pred`: the scene now, decoded as if nothing will move
 
-The errors are those of the losses. The prior is carried as on the robot, and not as in training.
+The errors are those of the losses, but in the teacher's own units, and not standardised. The prior
+is carried as on the robot, and not as in training.
 """
 
 from collections import defaultdict

@@ -24,7 +24,7 @@ OUTLOOK_CHUNKS = (4, 8, 16)  # How far ahead the outlook's states lie. An episod
 class Targets(NamedTuple):
     """The teachers' features, as stored, for a group of chunks from one store.
 
-    In a compiled run, all groups have the same number of members.
+    In a compiled run, and in one of recipe 1, all groups have the same number of members.
     """
 
     chunks: Int[Tensor, " member"]  # Where each member is in the micro-batch.

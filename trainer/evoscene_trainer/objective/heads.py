@@ -11,6 +11,8 @@ from evoscene_trainer.policy.architecture import Architecture
 from evoscene_trainer.policy.layers import learned_embedding
 from evoscene_trainer.policy.memory import Scene
 
+STATISTICS = ("target_mean", "target_deviation")  # The weights of a head that are measured, and not trained.
+
 
 class LayerNorm(nn.LayerNorm):
     """A LayerNorm that computes in fp32, also when FSDP hands over its weights in bf16."""

@@ -58,6 +58,7 @@ class RunRecord(Record):
     planned_steps: int | None = None  # `config.steps`, or what the epochs come to.
     ancestry: Ancestry = Ancestry()
     # Decides what no setting does. Recipe 1, of format 1, has raw targets and leaves the patches' embedding to AdamW.
+    # A run that starts from its weights has it too.
     recipe: Literal[1, 2] = 1
 
     @property

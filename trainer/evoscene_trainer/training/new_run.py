@@ -3,6 +3,7 @@
 import math
 import uuid
 from collections.abc import Collection
+from typing import Literal
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -57,8 +58,21 @@ def plan_run(corpus: Corpus, config: Config, origin: Origin | None, tokenizer: T
         tokenizer=tokenizer_checksum(tokenizer),
         identity=uuid.uuid4().hex,
         ancestry=origin.ancestry if isinstance(origin, OwnWeights) else Ancestry(),
-        recipe=2,
+        recipe=choose_recipe(config, origin),
     )
+
+
+def choose_recipe(config: Config, origin: Origin | None) -> Literal[1, 2]:
+    """Keeps weights of recipe 1 to it, so that their expert and their heads go on as they were trained.
+
+    Those that only now gain scenes have neither heads nor scenes to keep.
+    """
+    if not isinstance(origin, OwnWeights):
+        return 2
+    trained = origin.spec.architecture
+    gains_scenes = config.model.slots > 0 and not trained.slots
+    # An export does not state its recipe, but only the second predicts a change.
+    return 2 if trained.predicts_change or gains_scenes else 1
 
 
 def check_sizes_are_obeyed(config: Config, origin: Origin, typed: Collection[str]) -> None:
@@ -113,12 +127,15 @@ def _architecture(corpus: Corpus, config: Config, backbone: Backbone, origin: Or
     model = config.model
     depth = corpus.targets.get("depth")
     rounded_image_size = TOKEN_PIXELS * math.ceil(corpus.image_size / TOKEN_PIXELS)
-    predicts_change = True
     shares_chunk = model.action_head == "clean"
     if isinstance(origin, OwnWeights):  # A trained expert keeps its form.
-        trained = origin.spec.architecture
-        predicts_change = trained.predicts_change or not trained.slots
-        shares_chunk = trained.shares_chunk
+        shares_chunk = origin.spec.architecture.shares_chunk
+    memory_width = round(model.memory * backbone.width) if model.slots else 0
+    if memory_width == backbone.width:
+        raise EvoSceneError(
+            f"model.memory={model.memory} takes all {backbone.width} channels of a scene, which leaves none to "
+            "predict. Lower it."
+        )
     return Architecture(
         backbone=backbone,
         views=len(corpus.views),
@@ -133,7 +150,7 @@ def _architecture(corpus: Corpus, config: Config, backbone: Backbone, origin: Or
         action_head=model.action_head,
         time_shift=model.time_shift,
         future_scenes=model.future_scenes,
-        predicts_change=predicts_change,
-        memory_width=round(model.memory * backbone.width) if model.slots else 0,
+        predicts_change=choose_recipe(config, origin) > 1,
+        memory_width=memory_width,
         shares_chunk=shares_chunk,
     )

@@ -13,6 +13,7 @@ from evoscene_trainer.training.new_run import FEWEST_STEPS, MOST_STEPS, total_st
 from evoscene_trainer.weights.origin import Origin, OwnWeights
 
 COMPARED_SIZES = {"image_size", "horizon", "key_frames", "spacing", "slots", "recurrent"}
+COMPARED_FORMS = {"future_scenes", "memory_width", "time_shift"}
 
 
 def describe_run(record: RunRecord, corpus: Corpus) -> list[str]:
@@ -98,7 +99,7 @@ def _changes(old_spec: PolicySpec, new_spec: PolicySpec) -> list[str]:
 
 
 def _compared_facts(spec: PolicySpec) -> dict[str, object]:
-    sizes = spec.architecture.model_dump(include=COMPARED_SIZES)
+    sizes = spec.architecture.model_dump(include=COMPARED_SIZES | COMPARED_FORMS)
     return {"robot": spec.robot, "views": spec.views, "layout": spec.layout, **sizes}
 
 

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 
 from evoscene_schemas.devices import avoid_cudnn_attention, check_compiler, describe_device, has_bf16
 from evoscene_schemas.errors import EvoSceneError
-from evoscene_trainer.config.overrides import inherit
+from evoscene_trainer.config.overrides import inherit, without_recipe
 from evoscene_trainer.config.schema import Config
 from evoscene_trainer.data.bars import with_bars
 from evoscene_trainer.data.corpus import Corpus
@@ -15,7 +15,7 @@ from evoscene_trainer.data.prefetch import describe_windows, pin_hub_commits
 from evoscene_trainer.distributed import DistContext
 from evoscene_trainer.runs.folder import RunFolder
 from evoscene_trainer.runs.record import RunRecord
-from evoscene_trainer.training.new_run import check_sizes_are_obeyed, plan_run
+from evoscene_trainer.training.new_run import check_sizes_are_obeyed, choose_recipe, plan_run
 from evoscene_trainer.training.overview import describe_origin, describe_run
 from evoscene_trainer.weights.origin import Origin, OwnWeights, choose_tokenizer
 
@@ -64,6 +64,8 @@ def plan_new_run(
     """Decides a new run, and prints what was decided."""
     if origin:
         check_sizes_are_obeyed(config, origin, typed)
+    if choose_recipe(config, origin) == 1:
+        config = without_recipe(config, typed)
     if isinstance(origin, OwnWeights):
         config = inherit(config, origin.settings, typed)
     tokenizer = choose_tokenizer(config.init, origin)

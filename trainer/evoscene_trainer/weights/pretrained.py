@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_trainer.config.schema import Config
+from evoscene_trainer.objective.heads import STATISTICS
 from evoscene_trainer.policy.architecture import Backbone
 from evoscene_trainer.policy.prompt import parse_tokenizer
 from evoscene_trainer.runs.fetching import fetch
@@ -62,10 +63,12 @@ class Match:
     new: list[str]
 
     def describe(self, where: str) -> str:
+        new = [name for name in self.new if not name.endswith(STATISTICS)]
+        loaded_modules = {name.partition(".")[0] for name in self.loaded}
         return (
             f"Loaded {len(self.loaded):,} tensors from {where}.\n"
             f"Skipped: {summarise(self.skipped) or 'none'}.\n"
-            f"Newly initialised: {summarise(self.new) or 'none'}."
+            f"Newly initialised: {summarise(new, in_detail=loaded_modules) or 'none'}."
         )
 
 
@@ -178,11 +181,16 @@ def load_tokenizer(where: str) -> Tokenizer:
         raise EvoSceneError(f"{path} holds no tokenizer ({error}). Set init.tokenizer to a tokenizer.json.") from None
 
 
-def summarise(names: Iterable[str]) -> str:
-    """Lists tensor names briefly, with a count in place of a module's many."""
+def summarise(names: Iterable[str], in_detail: Collection[str] = ()) -> str:
+    """Lists tensor names briefly, with a count in place of a module's many.
+
+    A module `in_detail` is listed by its parts, since only some of them are meant.
+    """
     groups: dict[str, list[str]] = {}
     for name in names:
-        levels = 3 if name.startswith("policy.") else 1
+        levels = 2 if name.partition(".")[0] in in_detail else 1
+        if name.startswith("policy."):
+            levels = 3
         module = "LoRA's adapters" if ".lora_" in name else ".".join(name.split(".")[:levels]) + ".*"
         groups.setdefault(module, []).append(name)
     parts = []
