@@ -27,8 +27,19 @@ TOKENIZER = byte_tokenizer()
 
 
 def rows(rig):
-    network, spec = _seeded_network(rig, {})
-    cameras, state = camera_frames(320), np.array(spec.state.centre)
+    cameras = camera_frames(320)
+    large, _, check = _served(rig, "large", cameras, "error-actions-large")
+    yield check
+    (seconds,) = alternate(large, rounds=rig.by_size(21, 1))
+    yield Row.of_costs("latency-large", 1000 * seconds, None, "ms/chunk", "the recipe of the `large` preset")
+    del large  # Its weights make room for the next.
+    yield from _paper_rows(rig, cameras)
+
+
+def _served(rig, preset, cameras, check_name):
+    """A call that takes one chunk as a server does, the policy's spec, and a check against plain fp32."""
+    network, spec = _seeded_network(rig, preset)
+    state = np.array(spec.state.centre)
 
     def two_chunks(policy):
         """Normalised. The second stands on a carried prior."""
@@ -37,7 +48,13 @@ def rows(rig):
     exact = two_chunks(Policy(Engine(network), spec, TOKENIZER))
     policy = Policy(prepare_engine(network, half_precision=True, compile=True), spec, TOKENIZER)
     error = relative_error(two_chunks(policy), exact)
-    yield Row.of_check("error-actions", error, HALF_PRECISION_LIMIT, "relative error", "bf16, compiled and recorded")
+    check = Row.of_check(check_name, error, HALF_PRECISION_LIMIT, "relative error", "bf16, compiled and recorded")
+    return partial(policy.act, cameras, state, TEXT), spec, check
+
+
+def _paper_rows(rig, cameras):
+    our_chunk, spec, check = _served(rig, "paper", cameras, "error-actions")
+    yield check
 
     note, theirs = "", None
     if rig.upstream:
@@ -55,12 +72,12 @@ def rows(rig):
         stances = {"uncompiled": "force_eager", "compiled": "default"}
         how, theirs = fastest({name: partial(their_chunk, stance) for name, stance in stances.items()})
         note = f"upstream {how or 'did not run'}"
-    ours, theirs = alternate(lambda: policy.act(cameras, state, TEXT), theirs, rounds=rig.by_size(21, 1))
+    ours, theirs = alternate(our_chunk, theirs, rounds=rig.by_size(21, 1))
     yield Row.of_costs("latency-gpu", 1000 * ours, theirs and 1000 * theirs, "ms/chunk", note)
 
 
-def _seeded_network(rig, settings):
-    config, ranks = rig.config("paper", settings), DistContext(rig.device)
+def _seeded_network(rig, preset, settings=None):
+    config, ranks = rig.config(preset, settings), DistContext(rig.device)
     pretrained = Pretrained(config.init.weights, rig.policy_weights())
     record = plan_run(Corpus(rig.training_stores(), config), config, pretrained, TOKENIZER)
     model = build(record, ranks)
@@ -77,7 +94,7 @@ def _observation(cameras):
 @torch.no_grad()
 def _agreement(rig, upstream, cameras):
     """Without the slots, the two are the same function. Upstream's vision attention is bf16 even in fp32."""
-    network, spec = _seeded_network(rig, {"model.slots": 0})
+    network, spec = _seeded_network(rig, "paper", {"model.slots": 0})
     seen = _observation(cameras)
     with rig.device:
         images, input_ids, token_mask, state = (tensor.to(rig.device) for tensor in seen)

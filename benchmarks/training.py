@@ -30,8 +30,9 @@ def rows(rig):
     plain = rig.config("lora", settings | {"runtime.precision": "fp32", "runtime.compile": False})
     with begun_with(plain, rig.training_stores(), run, DistContext(rig.device)) as (trainer, batches):
         report = trainer.state.step(batches, rate=0)
-    exact = (report.losses.sum(dim=(1, 2)).cpu().numpy() / report.step.counts).tolist()
-    error = max(abs(lines[0][f"loss/{term}"] / value - 1) for term, value in zip(TERMS, exact, strict=True))
+    sums = report.losses.sum(dim=(1, 2)).tolist()
+    by_term = zip(TERMS, sums, report.step.counts.tolist(), strict=True)
+    error = max(abs(lines[0][f"loss/{term}"] * count / total - 1) for term, total, count in by_term if count)
     yield Row.of_check("error-losses", error, LOSS_LIMIT, "relative error", "bf16 and compiled; the worst term")
     error = abs(lines[0]["grad_norm"] / report.gradient_norm.item() - 1)
     yield Row.of_check("error-gradient", error, GRADIENT_LIMIT, "relative error", "of its norm")

@@ -1,4 +1,4 @@
-"""The paper's model and micro-batch, with no memory behind them."""
+"""A full-size model and micro-batch, with no memory behind them."""
 
 from types import SimpleNamespace
 
@@ -6,7 +6,7 @@ import torch
 
 from evoscene_schemas.format.packing import Packing
 from evoscene_trainer.config.overrides import override, preset
-from evoscene_trainer.objective.batch import Batch, Targets
+from evoscene_trainer.objective.batch import OUTLOOK_CHUNKS, Batch, Targets
 from evoscene_trainer.policy.architecture import Architecture
 from evoscene_trainer.policy.expert import Flow
 from evoscene_trainer.policy.masks import Presence
@@ -17,6 +17,12 @@ TEACHERS = {"3d": card("pi3", "3d", (16, 16), 2048), "depth": card("lingbot-dept
 
 
 def full_size(name, settings=None):
+    record = full_size_record(name, settings)
+    return build_on_meta(record), record.config
+
+
+def full_size_record(name, settings=None):
+    """As much of a new run's record as a model is built from."""
     config = override(preset(name), settings or {})
     arch = Architecture(
         backbone=config.backbone,
@@ -28,11 +34,13 @@ def full_size(name, settings=None):
         slots=config.model.slots,
         bank_size=256,
         recurrent=config.model.slots > 0,
+        time_shift=config.model.time_shift,
+        future_scenes=config.model.future_scenes,
+        predicts_change=True,
+        memory_width=round(config.model.memory * config.backbone.width) if config.model.slots else 0,
     )
     teachers = TEACHERS if arch.slots else {}
-    return build_on_meta(
-        SimpleNamespace(config=config, policy=SimpleNamespace(architecture=arch), teachers=teachers)
-    ), config
+    return SimpleNamespace(config=config, policy=SimpleNamespace(architecture=arch), teachers=teachers, recipe=2)
 
 
 def blank_batch(arch, chunks, words, group=4):
@@ -56,4 +64,6 @@ def blank_batch(arch, chunks, words, group=4):
         time=torch.ones(chunks),
         noise=Flow(*(torch.zeros(chunks, *size) for size in arch.flow_sizes)),
         targets=[targets() for _ in range(chunks // group if arch.slots else 0)],
+        later_states=torch.zeros(chunks, len(OUTLOOK_CHUNKS), 75),
+        has_wrong_prior=torch.zeros(chunks, dtype=torch.bool),
     )

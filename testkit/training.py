@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from evoscene_trainer.config.overrides import override, preset
+from evoscene_trainer.config.presets import RECIPE
 from evoscene_trainer.distributed import DistContext
 from evoscene_trainer.policy.prompt import byte_tokenizer
 from evoscene_trainer.runs.folder import RunFolder
@@ -17,7 +18,19 @@ from testkit.seeded import seeded_state_dict
 GOLDEN = GOLDENS / "policy"
 CPU = DistContext(torch.device("cpu"))
 KEY_FRAMES = (2, 4, 6)
-LOSSES = ["loss", "loss/act_fm", "loss/geo", "loss/rep", "loss/pred", "loss/scene_fm"]
+LOSSES = ["loss", "loss/act_fm", "loss/geo", "loss/rep", "loss/pred", "loss/scene_fm", "loss/outlook"]
+# The two forms of the method, as changes to `tiny`. The second has every part of the recipe, at values of its own.
+PAPER = {key: value for key, value in preset("paper").flat().items() if key in RECIPE}
+OURS = PAPER | {
+    "model.future_scenes": "queried",
+    "model.memory": 0.25,
+    "model.time_shift": 3.0,
+    "data.wrong_priors": 0.5,
+    "loss.action_error": "l1",
+    "loss.scene_fm": 0.2,
+    "loss.outlook": 0.5,
+}
+FORMS = {"paper": PAPER, "ours": OURS}
 TINY_HEADS = {"init.head_size": 16, "init.vision_heads": 2, "init.vision_full_layers": "1,3"}
 
 
@@ -52,6 +65,20 @@ def begun_with(config, stores, out, ranks):
     with ExitStack() as stack:
         trainer = Trainer([str(store) for store in stores], RunFolder(out), config, ranks, stack)
         yield trainer, stack.enter_context(closing(trainer.loader.stream(trainer.steps(), config.data.colour_jitter)))
+
+
+@torch.no_grad()
+def wake(model):
+    """Gives values to the matrices that start as zeros, which would hide all that lies before them."""
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in model.named_parameters():
+        if name.endswith((".to_deviations.weight", ".scene_out_proj.weight", ".scene_now_proj.weight")):
+            weight.copy_(torch.randn(weight.shape, generator=generator) / (3 * weight.shape[1]) ** 0.5)
+    return model
+
+
+def zero_priors(model, lanes):
+    return torch.zeros(lanes, *model.arch.scene_size)
 
 
 def saved_tensors(out, step):

@@ -12,9 +12,9 @@ from benchmarks.parts import run_part
 from benchmarks.rows import Row, alternate, fastest
 from testkit.paths import REPOSITORY
 
-RATES = {"teachers-gpu", "step-gpu", "latency-gpu"}
+RATES = {"teachers-gpu", "step-gpu", "latency-gpu", "latency-large"}
 CHECKS = {"error-pi3", "error-lingbot-depth", "error-actions", "error-losses", "error-gradient"}
-CHECKS |= {"learning", "memory-paper", "memory-lora"}
+CHECKS |= {"error-actions-large", "learning", "memory-paper", "memory-lora"}
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
