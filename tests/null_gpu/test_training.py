@@ -14,13 +14,14 @@ from evoscene_trainer.serving import loading
 from evoscene_trainer.serving.export import export_run
 from evoscene_trainer.training.state import TrainState
 from testkit.stores import VIEWS, random_episode, write_store
-from testkit.training import KEY_FRAMES, begun_with, run, seeded_checkpoint, tiny
+from testkit.training import KEY_FRAMES, PAPER, begun_with, run, seeded_checkpoint, tiny
 from tests.trainer.training.test_gpu_path import Operations
 
 GPU = DistContext(torch.device("cuda", 0))
 ON_GPU = {"runtime.device": "cuda", "runtime.precision": "bf16", "data.held_out": 0.4, "data.colour_jitter": 0.1}
 VARIANTS = {
     "full": {},
+    "paper": PAPER,
     "lora": {"lora.rank": 2, "runtime.recompute": "batched"},
     "no-slots": {"model.slots": 0},
     "fp32-muon": {"runtime.precision": "fp32", "optimizer.muon": True, "model.action_head": "clean"},

@@ -10,9 +10,9 @@ from typer.testing import CliRunner
 
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_trainer.cli import app
-from evoscene_trainer.config.overrides import override, parse_assignments, preset, read_file
-from evoscene_trainer.config.presets import PRESETS
-from evoscene_trainer.config.schema import Config
+from evoscene_trainer.config.overrides import override, parse_assignments, preset, read_file, without_recipe
+from evoscene_trainer.config.presets import PRESETS, RECIPE
+from evoscene_trainer.config.schema import Config, OptimizerConfig
 from evoscene_trainer.runs.folder import RunFolder
 from evoscene_trainer.training.optimizer import learning_rate
 from testkit.paths import REPOSITORY
@@ -29,6 +29,43 @@ def test_the_paper_preset_is_the_papers_recipe():
     assert (paper.steps, paper.batch.chunks, paper.model.slots, paper.model.euler_steps) == (20_000, 256, 16, 10)
     assert [learning_rate(paper.optimizer, step, 20_000) for step in (1, 20_000)] == [1e-4, 1e-4]
     assert (paper.init.weights, paper.runtime.precision) == ("robbyant/lingbot-vla-4b", "bf16")
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_our_sizes_have_the_recipe_and_the_papers_presets_have_not(name):
+    config = preset(name)
+    model = config.model
+    if name in ("large", "lora", "small", "tiny"):
+        assert model.future_scenes == "queried" and model.memory > 0 and config.loss.outlook > 0
+    else:
+        assert (model.future_scenes, model.memory, model.time_shift) == ("denoised", 0, 1)
+        assert (config.loss.outlook, config.loss.scene_fm, config.data.wrong_priors) == (0, 0.01, 0)
+        assert without_recipe(config, typed=()) == config
+
+
+def test_the_default_is_the_papers_size_with_the_recipe(typed):
+    assert typed() == preset("large") == override(preset("paper"), RECIPE)
+    assert without_recipe(preset("large"), typed=()) == preset("paper")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"init.embedding_scale": 0.2}, "no longer takes init.embedding_scale"),
+        ({"loss.times": "euler"}, "no longer takes loss.times"),
+        ({"loss.pure_noise": 0.3}, "no longer takes loss.pure_noise"),
+        ({"model.memory": 0.999}, "takes all 64 channels"),
+    ],
+)
+def test_a_new_run_refuses_retired_settings_and_a_scene_that_is_all_memory(store, tmp_path, settings, message):
+    with pytest.raises(EvoSceneError, match=message):
+        run([store], tmp_path / "run", 1, settings)
+
+
+def test_the_linear_schedule_warms_up_and_falls_evenly_without_reaching_zero():
+    settings = OptimizerConfig(learning_rate=1, warmup=2, schedule="linear")
+    assert [learning_rate(settings, step, 5) for step in range(1, 6)] == [0.5, 1, 0.75, 0.5, 0.25]
+    assert learning_rate(settings, 2, 2) == 1
 
 
 def test_the_lora_schedule_warms_up_and_decays():

@@ -17,7 +17,7 @@ from evoscene_trainer.policy.normalisation import places
 from evoscene_trainer.policy.prompt import byte_tokenizer
 from evoscene_trainer.training.new_run import plan_run, total_steps
 from testkit.stores import TEACHERS, card, random_episode, stand_in_features, write_store
-from testkit.training import KEY_FRAMES, begun, run, tiny
+from testkit.training import KEY_FRAMES, OURS, PAPER, begun, run, tiny
 
 
 def planned(stores, settings=None):
@@ -70,7 +70,7 @@ def test_batches_hold_what_was_recorded(mixed, tmp_path, settings, key_frames, h
 def test_noise_and_time_differ_by_lane_step_and_seed(store, tmp_path):
     drawn = []
     for seed in (0, 1):
-        with begun([store], tmp_path / str(seed), {"seed": seed}) as (_, batches):
+        with begun([store], tmp_path / str(seed), PAPER | {"seed": seed}) as (_, batches):
             for _, _, batch in islice(batches, 5):
                 drawn += [*batch.time.tolist(), *batch.noise.actions[:, 0, 0].tolist()]
                 drawn += batch.noise.scene[:, 0, 0, 0].tolist()
@@ -227,11 +227,13 @@ def test_teacher_roles(tmp_path, columns, settings, expected):
         ({"loss.geo": 0, "model.recurrent": False}, ["lingbot-depth"], {"act_fm", "rep", "pred", "scene_fm"}),
         ({"loss.rep": 0, "loss.pred": 0}, ["pi3"], {"act_fm", "geo", "scene_fm"}),
         ({"loss.pred": 0}, [], {"act_fm", "geo", "rep", "scene_fm"}),
+        (OURS | {"model.slots": 0}, ["pi3", "lingbot-depth"], {"act_fm"}),
+        (OURS | {"model.recurrent": False}, [], {"act_fm", "geo", "rep", "pred", "scene_fm", "outlook"}),
     ],
 )
 def test_a_run_reads_only_the_columns_that_it_needs(store, tmp_path, settings, removed, terms):
     partial = shutil.copytree(store, tmp_path / "store", ignore=shutil.ignore_patterns(*removed))
-    line = run([partial], tmp_path / "run", 1, settings)[0]
+    line = run([partial], tmp_path / "run", 1, PAPER | settings)[0]
     assert {key.removeprefix("loss/") for key, value in line.items() if key.startswith("loss/") and value} == terms
 
 

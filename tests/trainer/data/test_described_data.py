@@ -14,7 +14,7 @@ from testkit import sources
 from testkit.commands import build, pipeline
 from testkit.sources import data_file, described, edit_json, edit_parquet, smooth, with_values
 from testkit.stores import FakeEpisode, random_episode, write_store
-from testkit.training import KEY_FRAMES, begun, losses, run, tiny
+from testkit.training import KEY_FRAMES, begun, losses, run, tiny, zero_priors
 
 SHORT = ("--key-frames", "2,4,6", "--image-size", 28)
 
@@ -28,7 +28,7 @@ def test_an_unknown_dimension_has_no_loss_past_the_end(tmp_path):
     with begun([tmp_path / "store"], tmp_path / "run") as (trainer, batches):
         model, (step, lanes, batch), outputs = trainer.state.model, next(batches), []
         model.policy.expert.action_out_proj.register_forward_hook(lambda _, given, out: outputs.append(out))
-        errors = model(batch, torch.zeros_like(batch.noise.scene[: len(lanes), 0])).losses
+        errors = model(batch, zero_priors(model, len(lanes))).losses
     (gradient,) = torch.autograd.grad(errors[0].sum(), outputs[-1])
     real_steps = 3 - step.indices.row[:, lanes].ravel()
     assert (gradient[:, :, 2] != 0).tolist() == (np.arange(6) < real_steps[:, None]).tolist()

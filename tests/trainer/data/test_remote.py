@@ -5,20 +5,25 @@ import os
 import shutil
 import threading
 import time
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from torch.testing import assert_close
 
 from evoscene_schemas import EvoSceneError, open_store
 from evoscene_schemas.storage import retry
 from evoscene_schemas.storage.folder import Folder
 from evoscene_trainer.data import prefetch
+from evoscene_trainer.data.corpus import Corpus
+from evoscene_trainer.data.target_statistics import measure_targets
 from evoscene_trainer.runs.folder import RunFolder
 from testkit import sources
 from testkit.commands import build, pipeline
 from testkit.hub import fake_hub
 from testkit.s3 import fake_s3
-from testkit.training import losses, metrics, run
+from testkit.training import losses, metrics, run, tiny
 from tests.trainer.processes import launch
 
 URL, STEPS, SHARDS = "hf://datasets/lab/store", 24, 16
@@ -81,7 +86,9 @@ def test_fetching_ahead_ends_with_the_run_even_in_an_outage(built, tmp_path, mon
 
     monkeypatch.setattr(retry, "FIRST_PAUSE", 60)
     monkeypatch.setattr(prefetch, "_fetch", lambda _: retry.retrying("a tar", unanswered))
-    run([built], tmp_path / "run", 1, {"cache.local_stores": True, "cache.folder": str(tmp_path / "cache")})
+    # With a window, the start-up leaves the tars of later steps to be fetched.
+    settings = {"cache.local_stores": True, "cache.folder": str(tmp_path / "cache"), "data.window": 2}
+    run([built], tmp_path / "run", 6, settings)
     for thread in fetchers:
         thread.join(30)
     assert fetchers and not any(thread.is_alive() for thread in fetchers)
@@ -126,6 +133,18 @@ def test_a_slow_folder_fetches_each_tar_about_once_an_epoch(built, from_disk, qu
     assert 2 * SHARDS <= len(fetched) <= 2 * (STEPS * 8 / 10 + 4)
 
 
+@pytest.mark.parametrize("window", [None, 2])
+def test_the_teachers_statistics_depend_on_neither_the_cache_nor_the_ranks(built, tmp_path, window):
+    def measured(settings, ranks):
+        config = tiny(COMMON | {"data.window": window} | settings)
+        main = SimpleNamespace(is_main=True, world_size=ranks, sync_errors=nullcontext, from_main=lambda value: value)
+        return measure_targets(Corpus([str(built)], config), config, main)
+
+    cached = {"cache.local_stores": True, "cache.folder": str(tmp_path / "cache")}
+    for ranks in (1, 4):
+        assert_close(measured(cached, ranks), measured({}, 1), rtol=0, atol=0)
+
+
 @pytest.mark.integration
 def test_each_rank_fetches_only_its_own_lanes_shards(built, tmp_path):
     settings = COMMON | {"data.window": 2, "cache.local_stores": True}
@@ -135,9 +154,12 @@ def test_each_rank_fetches_only_its_own_lanes_shards(built, tmp_path):
     finally:
         del os.environ["EVOSCENE_CACHE"]
     shards = open_store(built).manifest.shards
-    for rank, node in zip(seen, ("first", "second"), strict=True):
-        read = {tar.sha256 for _, row in rank["rows"] for tar in shards[row // 10].tars.values()}
-        assert {path.name for path in (tmp_path / node / "tars").iterdir()} == read and len(read) <= 4
+    read = [{tar.sha256 for _, row in rank["rows"] for tar in shards[row // 10].tars.values()} for rank in seen]
+    first, second = ({path.name for path in (tmp_path / node / "tars").iterdir()} for node in ("first", "second"))
+    assert second == read[1] and max(map(len, read)) <= 4
+    # The main rank also measures the teacher, on the features of the whole first step.
+    features = {shard.tars["toy"].sha256 for shard in shards}
+    assert read[0] <= first <= read[0] | (read[1] & features)
     assert len(metrics(tmp_path / "run")) == 3
 
 
@@ -147,4 +169,4 @@ def test_a_damaged_remote_tar_never_reaches_a_step(built, tmp_path):
         tar.write_bytes(tar.read_bytes()[:-1] + b"x")
     with pytest.raises(EvoSceneError, match=r"toy/000/\d+.tar does not match its checksum"):
         run([store], tmp_path / "run", 2, {"cache.local_stores": True, "cache.folder": str(tmp_path / "cache")})
-    assert not metrics(tmp_path / "run")
+    assert not (tmp_path / "run/metrics.jsonl").exists()

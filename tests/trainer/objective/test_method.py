@@ -10,20 +10,20 @@ from evoscene_trainer.objective.batch import TERMS
 from evoscene_trainer.policy.expert import Flow
 from evoscene_trainer.policy.masks import Presence, prefix_visibility, suffix_visibility
 from testkit.stores import random_episode, write_store
-from testkit.training import KEY_FRAMES, begun, run
+from testkit.training import FORMS, KEY_FRAMES, PAPER, begun, run, wake
 
 SETTINGS = {"batch.lanes": 2, "batch.unroll": 2, "heads.predictor_layers": 3}
 
 
-@pytest.fixture
-def setting(tmp_path):
+@pytest.fixture(params=FORMS)
+def setting(tmp_path, request):
     """A model, and two lanes of two chunks that follow one another. A view has four image tokens and four slots."""
     write_store(tmp_path / "store", [random_episode(24, size=56)], key_frames=KEY_FRAMES)
-    with begun([tmp_path / "store"], tmp_path / "run", SETTINGS) as (trainer, batches):
+    with begun([tmp_path / "store"], tmp_path / "run", SETTINGS | FORMS[request.param]) as (trainer, batches):
         batch = next(batches).batch
         assert batch.is_chain_start.tolist() == [True, True, False, False]
         torch.manual_seed(0)
-        yield trainer.state.model, batch
+        yield wake(trainer.state.model), batch
 
 
 def record(module, calls):
@@ -31,9 +31,13 @@ def record(module, calls):
     return calls
 
 
+def trained_weights(model):
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
 def reached(model, loss):
     """The names of the weights that `loss` has a gradient for."""
-    names, weights = zip(*model.named_parameters(), strict=True)
+    names, weights = zip(*trained_weights(model).items(), strict=True)
     gradients = torch.autograd.grad(loss, weights, retain_graph=True, allow_unused=True)
     return {name for name, gradient in zip(names, gradients, strict=True) if gradient is not None and gradient.any()}
 
@@ -112,7 +116,7 @@ def test_rep_and_pred_share_one_decoder(setting):
     model, batch = setting
     outcome = model(batch, torch.zeros(2, 4, 64))
     rep, pred = (reached(model, term(outcome, name)[:2].sum()) for name in ("rep", "pred"))
-    decoder = {name for name, _ in model.named_parameters() if name.startswith("decoder.")}
+    decoder = {name for name in trained_weights(model) if name.startswith("decoder.")}
     assert {name for name in rep if not name.startswith("policy.")} == decoder
     assert {name for name in pred if not name.startswith(("policy.", "predictor."))} == decoder
 
@@ -124,10 +128,11 @@ def test_scene_fm_sends_no_gradient_through_its_target(setting):
     assert not any(name.startswith("predictor.") for name in trained)
 
 
+@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("spacing", [4, 6])
-def test_the_prior_has_the_experts_value_and_the_predictors_gradient(store, tmp_path, monkeypatch, spacing):
-    with begun([store], tmp_path / "run", SETTINGS | {"model.spacing": spacing}) as (trainer, batches):
-        model, batch = trainer.state.model, next(batches).batch
+def test_the_prior_has_the_experts_value_and_the_predictors_gradient(store, tmp_path, monkeypatch, spacing, form):
+    with begun([store], tmp_path / "run", SETTINGS | FORMS[form] | {"model.spacing": spacing}) as (trainer, batches):
+        model, batch = wake(trainer.state.model), next(batches).batch
         denoised, futures, priors = record(model.policy.expert, []), record(model.predictor, []), []
         correct = model.policy.correct
         monkeypatch.setattr(model.policy, "correct", lambda *inputs: (priors.append(inputs[1]), correct(*inputs))[1])
@@ -174,6 +179,7 @@ def test_geo_hides_the_view_that_it_predicts(setting):
 
 
 @torch.no_grad()
+@pytest.mark.parametrize("setting", ["paper"], indirect=True)
 def test_sampling_follows_the_straight_path_when_the_expert_is_exact(setting, monkeypatch):
     model, batch = setting
     clean, seen = Flow(batch.actions * (torch.arange(14) < 10), torch.randn(4, 3, 4, 64)), []
@@ -183,14 +189,20 @@ def test_sampling_follows_the_straight_path_when_the_expert_is_exact(setting, mo
         return Flow(torch.where(torch.arange(14) < 10, batch.noise.actions - clean.actions, 99), clean.scene)
 
     monkeypatch.setattr(model.policy.expert, "forward", exact)
-    assert_close(model.policy.sample(None, batch.state, batch.noise, action_mask=torch.arange(14) < 10), clean)
+    prefix = model.policy.observe(batch.images, batch.input_ids, batch.present)
+    _, context = model.policy.correct(prefix, torch.zeros(4, 4, 64), batch.is_chain_start)
+    assert_close(model.policy.sample(context, batch.state, batch.noise, action_mask=torch.arange(14) < 10), clean)
     assert [time for _, time in seen] == [1, 0.5]
     assert_close(seen[1][0], Flow(*((a + b) / 2 for a, b in zip(batch.noise, clean, strict=True))))
 
 
-def test_each_logged_loss_matches_its_definition(mixed, tmp_path):
+def test_each_logged_loss_of_the_paper_matches_its_definition(mixed, tmp_path):
     """Worked out in NumPy from the networks' outputs and the stores' own samples."""
-    settings = {"batch.lanes": 6, "batch.unroll": 2, "data.weights": "1,1", "seed": 2}
+    settings = PAPER | {"batch.lanes": 6, "batch.unroll": 2, "data.weights": "1,1", "seed": 2}
+    # New heads give the mean, whatever the scene. So both runs start from some that have been trained.
+    run(mixed, tmp_path / "start", 3, settings | {"optimizer.warmup": 0})
+    settings["init.weights"] = str(tmp_path / "start")
+    weights = {"act_fm": 1, "geo": 0.04, "rep": 0.1, "pred": 0.1, "scene_fm": 0.01}
     logged = run(mixed, tmp_path / "logged", 1, settings)[0]
     with begun(mixed, tmp_path / "run", settings) as (trainer, batches), torch.no_grad():
         model, (step, _, batch) = trainer.state.model, next(batches)
@@ -198,7 +210,7 @@ def test_each_logged_loss_matches_its_definition(mixed, tmp_path):
         model(batch, torch.zeros(6, 4, 64))
         scenes, futures = torch.cat([i[1] for i, _ in predicted]), torch.cat([output for _, output in predicted])
         (_, _, noisy, _), outputs = denoised[-1]
-        found = {name: [] for name in TERMS}
+        found = {name: [] for name in weights}
         for chunk, (source, row) in enumerate(zip(step.indices.source.flat, step.indices.row.flat, strict=True)):
             store, tau = open_store(list(mixed)[source]), batch.time[chunk].item()
             actions, noise = batch.actions[chunk].numpy(), batch.noise.actions[chunk].numpy()
@@ -213,17 +225,18 @@ def test_each_logged_loss_matches_its_definition(mixed, tmp_path):
             if targets := store.sample(episode.name, row - store.index.first_row[episode.name]).targets:
                 views = torch.tensor([0, 1, 2] if source == 0 else [0, 2])
                 decoded = model.decoder(torch.cat([scenes[chunk, None], futures[chunk]]), views).numpy()
-                distance = np.abs(decoded - targets["pi3"].numpy())
+                distance = np.abs(decoded - targets["pi3"].numpy()) / model.decoder.target_deviation.numpy()
                 found["rep"].extend(distance[0])
                 found["pred"].extend(distance[1:].reshape(-1, 16, 48))
                 seen = normed[0][1][chunk, None, :3, None], batch.present.views[chunk, None], scenes[chunk, None]
                 depth = model.depth_head(model.policy.slots.bank, *seen, views)[0]
                 gap = np.abs((depth - targets["lingbot-depth"][0]).numpy())
+                gap /= model.depth_head.target_deviation.numpy()
                 found["geo"].extend(np.where(gap < 1, gap**2 / 2, gap - 0.5))
     assert set(step.indices.source[step.has_targets]) == {0, 1}
     assert not step.has_targets.all()
     assert batch.time.min() < 0.1
     expected = {name: np.mean(values) for name, values in found.items()}
-    assert {name: logged[f"loss/{name}"] for name in TERMS} == pytest.approx(expected, rel=1e-4)
-    weights = {"act_fm": 1, "geo": 0.04, "rep": 0.1, "pred": 0.1, "scene_fm": 0.01}
-    assert logged["loss"] == pytest.approx(sum(weights[name] * expected[name] for name in TERMS), rel=1e-4)
+    assert {name: logged[f"loss/{name}"] for name in weights} == pytest.approx(expected, rel=1e-4)
+    assert logged["loss"] == pytest.approx(sum(weights[name] * expected[name] for name in weights), rel=1e-4)
+    assert logged["loss/outlook"] is None

@@ -16,7 +16,7 @@ from evoscene_trainer.policy.normalisation import Vector, places
 from evoscene_trainer.training.model import named_weights
 from evoscene_trainer.weights.pretrained import our_name
 from testkit.stores import random_episode, write_store
-from testkit.training import GOLDEN, begun, official_shapes, seeded_checkpoint
+from testkit.training import GOLDEN, PAPER, begun, official_shapes, seeded_checkpoint
 
 INPUTS, OUTPUTS, STAGES, PREPROCESS = (
     load_file(GOLDEN / f"{name}.safetensors") for name in ("tiny.inputs", "tiny.outputs", "tiny.stages", "preprocess")
@@ -42,7 +42,7 @@ def load(tmp_path_factory):
     """The model that a real run starts with, from a sharded checkpoint in the official layout."""
     root = tmp_path_factory.mktemp("golden")
     write_store(root / "store", [random_episode(2, size=224)], teachers=())
-    official = seeded_checkpoint(root / "weights", shards=3) | {"model.slots": 0, "model.euler_steps": 10}
+    official = seeded_checkpoint(root / "weights", shards=3) | PAPER | {"model.slots": 0, "model.euler_steps": 10}
 
     def load(error="squared"):
         with begun([root / "store"], root / "run", official | {"loss.action_error": error}) as (trainer, _):

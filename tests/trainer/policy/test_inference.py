@@ -17,7 +17,7 @@ from evoscene_trainer.serving.loading import open_policy
 from evoscene_trainer.training.model import load_trained
 from testkit.serving import observation
 from testkit.stores import random_episode, write_store
-from testkit.training import KEY_FRAMES, begun
+from testkit.training import FORMS, KEY_FRAMES, begun, run
 from tests.trainer.training.test_gpu_path import Operations, waits_for_the_device
 
 TEXTS = ["go", "stack the bowls " * 6, "stack the bowls " * 2, "go"]  # A token a byte, so the second passes 64.
@@ -82,25 +82,26 @@ def two_robots(policy):
     "settings",
     [
         {},
+        {"model.euler_steps": 1},
         {"backbone.heads": 6, "backbone.kv_heads": 2, "backbone.head_size": 8},
         {"model.slots": 0},
         {"model.recurrent": False, "model.action_head": "clean"},
     ],
 )
-def test_the_fused_network_gives_the_values_of_the_trained_one(tmp_path, settings):
+@pytest.mark.parametrize("form", FORMS)
+def test_the_fused_network_gives_the_values_of_the_trained_one(tmp_path, form, settings):
     """On a batch whose samples differ in their cameras and prompts, with no weight left at zero."""
     write_store(tmp_path / "a", [random_episode(14)], key_frames=KEY_FRAMES)
     write_store(tmp_path / "b", [random_episode(14, views=2, instruction="go")], key_frames=KEY_FRAMES)
-    with begun([tmp_path / "a", tmp_path / "b"], tmp_path / "run", settings) as (trainer, batches):
+    with begun([tmp_path / "a", tmp_path / "b"], tmp_path / "run", FORMS[form] | settings) as (trainer, batches):
         network, batch = trainer.state.model.policy.requires_grad_(False), next(batches).batch
         torch.manual_seed(0)
         for weight in network.parameters():
             weight += 0.05 * torch.randn_like(weight)
         assert not batch.present.views.all() and not batch.is_chain_start.all()
         seen = batch.images.movedim(2, -1), batch.input_ids, batch.present, batch.state
-        inputs = Inputs(
-            *seen, batch.action_mask, batch.is_chain_start, torch.randn_like(batch.noise.scene[:, 0]), batch.noise
-        )
+        carried = torch.randn(len(batch.state), *network.arch.scene_size)
+        inputs = Inputs(*seen, batch.action_mask, batch.is_chain_start, carried, batch.noise)
         expected = Engine(network)(inputs)
         torch.testing.assert_close(FusedEngine(network, half_precision=False)(inputs), expected, atol=2e-5, rtol=0)
 
@@ -111,9 +112,14 @@ def test_replays_give_what_the_plain_engine_gives(policy, exported, tapes):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("form", "expert_forms"), [("paper", 1), ("ours", 2)])
 def test_the_blocks_compile_whole_and_a_long_prompt_does_not_wait_for_the_compiler(
-    policy, exported, monkeypatch, backend
+    store, tmp_path, monkeypatch, form, expert_forms, backend
 ):
+    """With queried scenes, the expert runs both with and without their tokens."""
+    run([store], tmp_path, 2, FORMS[form])
+    policy = open_policy(tmp_path, "cpu")
+
     def unrecorded(function, example):  # Dynamo stands aside under a tape.
         function(example)
         return torch.compiler.set_stance("eager_on_recompile")(function)
@@ -122,11 +128,11 @@ def test_the_blocks_compile_whole_and_a_long_prompt_does_not_wait_for_the_compil
     monkeypatch.setattr(inference, "CudaGraph", unrecorded)
     monkeypatch.setattr(torch, "compile", lambda *given, **options: compile(*given, backend=counter, **options))
     torch.compiler.reset()
-    served, (images, state, _) = graphed(exported, compile=True), observation(0)
+    served, (images, state, _) = graphed(tmp_path, compile=True), observation(0)
     for text in (*TEXTS[:2], TEXTS[1] * 2):
         assert served.twin().act(images, state, text) == pytest.approx(policy.twin().act(images, state, text), abs=1e-4)
         # The vision block and the expert's two ends; and for each of two lengths, the VLM's layer and the expert's.
-        assert counter.frame_count == 3 + 2 * 2
+        assert counter.frame_count == 1 + 2 * expert_forms + 2 * (1 + expert_forms)
 
 
 def test_a_compiler_that_fails_is_named_with_the_way_round_it(exported, tapes):

@@ -12,7 +12,7 @@ import pytest
 from evoscene_trainer.data.corpus import Corpus
 from evoscene_trainer.data.steps import plan_steps
 from evoscene_trainer.policy.prompt import byte_tokenizer
-from testkit.training import losses, metrics, run, seeded_checkpoint, tiny
+from testkit.training import OURS, losses, metrics, run, seeded_checkpoint, tiny
 from tests.trainer.processes import LOOPBACK, command_line, free_port, launch
 
 STEPS = 6
@@ -25,7 +25,10 @@ def assert_same(ours, theirs, rel=2e-5):
     assert len(ours) == len(theirs)
     for a, b in zip(ours, theirs, strict=True):
         keys = [key for key in b if key.startswith(("step", "loss", "grad_norm", "val/"))]
-        assert [a[key] for key in keys] == pytest.approx([b[key] for key in keys], rel=rel)
+        for key in keys:
+            # One dimension of a few sampled chunks averages far less rounding away than a loss does.
+            limit = 10 * rel if key.startswith("val/action_error/") and rel < 1e-3 else rel
+            assert a[key] == pytest.approx(b[key], rel=limit), key
 
 
 def planned(mixed, first, last):
@@ -58,6 +61,17 @@ def test_the_steps_hold_all_that_could_go_wrong(mixed):
 @pytest.mark.parametrize("micro_lanes", [1, 2])
 def test_accumulation_gives_the_losses_of_one_batch(mixed, alone, tmp_path, micro_lanes):
     assert_same(run(mixed, tmp_path / "run", STEPS, SETTINGS | {"batch.micro_lanes": micro_lanes}), metrics(alone))
+
+
+def test_wrong_priors_depend_on_neither_micro_batches_nor_a_resume(mixed, tmp_path, monkeypatch):
+    settings = SETTINGS | OURS
+    without = run(mixed, tmp_path / "without", 3, settings)
+    monkeypatch.setattr("evoscene_trainer.data.steps.STEPS_BEFORE_WRONG_PRIORS", 1)
+    whole = run(mixed, tmp_path / "whole", 3, settings)
+    assert losses(whole)[0] == losses(without)[0] and losses(whole) != losses(without)
+    assert_same(run(mixed, tmp_path / "narrow", 3, settings | {"batch.micro_lanes": 2}), whole)
+    run(mixed, tmp_path / "stopped", 1, settings)
+    assert losses(run(mixed, tmp_path / "stopped", 3, settings)) == losses(whole)
 
 
 @pytest.mark.integration

@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from evoscene_trainer.monitoring.flops import FlopCounter
 from evoscene_trainer.training.parallelize import speed_up
 from testkit.full_size import blank_batch, full_size
-from testkit.training import LOSSES, begun, run, tiny
+from testkit.training import LOSSES, begun, run, tiny, wake
 
 
 class Operations(TorchDispatchMode):
@@ -48,7 +48,7 @@ def test_neither_the_step_nor_the_sampler_reads_a_value_back_and_all_attention_i
 def test_blocks_compile_whole_and_later_steps_reuse_their_graphs(store, tmp_path):
     graphs = []
     with begun([store], tmp_path / "run") as (trainer, batches):
-        model, batch = trainer.state.model, next(batches).batch
+        model, batch = wake(trainer.state.model), next(batches).batch
         expected = model(batch, torch.zeros(4, 4, 64)).losses
         speed_up(model, recompute=True, compile=True)
         with torch.compiler.set_stance(force_backend=lambda graph, _: (graphs.append(graph), graph.forward)[1]):
@@ -69,7 +69,7 @@ def test_bf16_stays_close_to_fp32(mixed, tmp_path):
 def test_the_optimiser_is_torchs_adamw_with_clipping(store, tmp_path):
     settings = {"optimizer.weight_decay": 0.1, "optimizer.clip": 0.5}
     with begun([store], tmp_path / "run", settings) as (trainer, _):
-        weights = list(trainer.state.model.parameters())
+        weights = [weight for weight in trainer.state.model.parameters() if weight.requires_grad]
         copies = [weight.detach().clone().requires_grad_() for weight in weights]
         reference = torch.optim.AdamW(copies, 0.01, tiny().optimizer.betas, weight_decay=0.1)
         torch.manual_seed(0)
@@ -122,7 +122,7 @@ def test_the_compiled_loss_makes_no_float32_copy_of_its_targets():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", ["paper", "lora"])
+@pytest.mark.parametrize("preset", ["paper", "large", "lora"])
 def test_the_full_size_model_runs_on_the_meta_device_with_the_flops_that_are_reported(preset):
     model = full_size(preset, {"runtime.precision": "fp32"})[0].to("meta")
     with torch.device("meta"), FlopCounterMode(display=False) as counted:

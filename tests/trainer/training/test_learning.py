@@ -2,22 +2,18 @@
 
 import numpy as np
 import pytest
+import torch
 
 from evoscene_schemas.errors import EvoSceneError
+from evoscene_trainer.objective.batch import TERMS
 from evoscene_trainer.serving.loading import open_policy, read_run
 from testkit.stores import VIEWS, FakeEpisode, card, random_episode, write_store
-from testkit.training import KEY_FRAMES, LOSSES, run
+from testkit.training import KEY_FRAMES, LOSSES, begun, run, zero_priors
 
 GOALS = np.array([[1, 1], [1, -1], [-1, 1], [-1, -1]], np.float32)
 COLOURS = np.array([[255, 0, 0], [0, 255, 0], [0, 0, 255], [255, 255, 0]], np.uint8)
 SAMPLED = {"model.euler_steps": 10, "checkpoint.every": 10_000, "data.held_out": 0}
-REMEMBERING = {
-    "loss.scene_fm": 0.5,
-    "loss.pure_noise": 0.3,
-    "optimizer.schedule": "cosine",
-    "batch.lanes": 6,
-    "batch.unroll": 4,
-}
+REMEMBERING = {"optimizer.schedule": "cosine", "batch.lanes": 6, "batch.unroll": 4}
 
 
 @pytest.mark.integration
@@ -26,10 +22,20 @@ def test_a_tiny_model_overfits_and_sampling_returns_the_actions_in_the_robots_un
     episode.action[:] = 100 + 50 * episode.action
     write_store(tmp_path / "store", [episode], key_frames=(2, 4))
     lines = run(
-        [tmp_path / "store"], tmp_path / "run", 250, SAMPLED | {"optimizer.schedule": "cosine", "batch.lanes": 8}
+        [tmp_path / "store"], tmp_path / "run", 400, SAMPLED | {"optimizer.schedule": "cosine", "batch.lanes": 8}
     )
-    for key in LOSSES:
-        assert np.mean([line[key] for line in lines[-20:]]) < 0.7 * np.mean([line[key] for line in lines[:20]]), key
+    for key in set(LOSSES) - {"loss/scene_fm"}:
+        # A head starts at its teacher's mean, so all that it gains is what it learns from the scene.
+        share = 0.85 if key in ("loss/geo", "loss/rep", "loss/pred") else 0.7
+        assert np.mean([line[key] for line in lines[-20:]]) < share * np.mean([line[key] for line in lines[:20]]), key
+    # The target of scene_fm grows as the predictor learns. So the expert is held against one that predicts no change.
+    trained = {"init.weights": str(tmp_path / "run"), "batch.lanes": 8}
+    with begun([tmp_path / "store"], tmp_path / "next", trained) as (trainer, batches), torch.no_grad():
+        model, batch = trainer.state.model, next(batches).batch
+        learned = model(batch, zero_priors(model, 8)).losses[TERMS.index("scene_fm")].mean()
+        for weight in model.policy.expert.scene_out_proj.parameters():
+            weight.zero_()
+        assert learned < 0.7 * model(batch, zero_priors(model, 8)).losses[TERMS.index("scene_fm")].mean()
 
     policy = open_policy(tmp_path / "run", "cpu")
     for start in range(4):
@@ -88,7 +94,10 @@ def test_tiny_trains_from_awkward_stores(tmp_path, episode, options):
     recorded = random_episode(**episode)
     write_store(tmp_path / "store", [recorded], **{"key_frames": KEY_FRAMES} | options)
     lines = run([tmp_path / "store"], tmp_path / "run", 2)
-    assert all(any(line[key] for line in lines) for key in LOSSES)
+    # The mean of a single frame is that frame, which leaves its heads nothing to learn.
+    learned = ["loss/act_fm", "loss/scene_fm"] if episode["length"] == 1 else LOSSES
+    assert all(any(line[key] is not None for line in lines) for key in LOSSES)
+    assert all(any(line[key] for line in lines) for key in learned)
     policy = open_policy(tmp_path / "run", "cpu")
     images = dict(zip(policy.spec.views, recorded.images[0], strict=True))
     actions = policy.act(images, recorded.state[0], recorded.instruction)

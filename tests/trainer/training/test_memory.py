@@ -1,21 +1,17 @@
 """How a micro-batch is fitted to a card, and that no choice changes what is learned."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 
 from evoscene_schemas.errors import EvoSceneError
 from evoscene_trainer.training.memory import StepMemory, choose
 from evoscene_trainer.training.model import build, named_weights
-from testkit.full_size import TEACHERS, full_size
-from testkit.training import CPU, begun, seeded_checkpoint, tiny
+from testkit.full_size import full_size_record
+from testkit.training import CPU, begun, seeded_checkpoint, tiny, wake
 
 
 def chosen(preset, gpus, gigabytes, settings=None):
-    model, config = full_size(preset, settings)
-    record = SimpleNamespace(config=config, policy=SimpleNamespace(architecture=model.arch), teachers=TEACHERS)
-    return choose(StepMemory(record, 48, gpus), gigabytes * 1e9)
+    return choose(StepMemory(full_size_record(preset, settings), 48, gpus), gigabytes * 1e9)
 
 
 @pytest.mark.parametrize(
@@ -24,6 +20,7 @@ def chosen(preset, gpus, gigabytes, settings=None):
         # What PyTorch's allocator reserves for the next better plan is in the comment.
         ("paper", 8, 145, (8, False)),
         ("paper", 8, 80, (8, "vision")),  # 92 GB.
+        ("large", 8, 80, (8, "vision")),
         ("paper", 8, 45, (8, "batched")),  # 62 GB.
         ("lora", 1, 47, (8, "batched")),  # 52 GB.
         ("lora", 1, 23.48, (4, "batched")),  # 26.5 GB.
@@ -59,8 +56,9 @@ def gradients(model, batch, precision):
 def test_every_gradient_is_that_of_the_plain_model(store, tmp_path, rank, recompute, precision, limit, compile=False):
     """The plain model is in fp32, keeps all activations, and has peft's own adapters."""
     settings = seeded_checkpoint(tmp_path / "start") | {"lora.rank": rank, "runtime.recompute": recompute}
+    settings["loss.action_error"] = "squared"  # Rounding flips the sign of an absolute error near zero.
     with begun([store], tmp_path / "run", settings | {"runtime.compile": compile}) as (trainer, batches):
-        model, plain, batch = trainer.state.model, build(trainer.record, CPU), next(batches).batch
+        model, plain, batch = wake(trainer.state.model), build(trainer.record, CPU), next(batches).batch
         torch.manual_seed(0)
         for name, weight in model.named_parameters():
             if "lora_B" in name:

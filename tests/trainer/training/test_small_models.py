@@ -7,16 +7,20 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from evoscene_schemas.errors import EvoSceneError
+from evoscene_trainer.config.overrides import override, preset
 from evoscene_trainer.config.schema import OptimizerConfig
 from evoscene_trainer.distributed import DistContext
 from evoscene_trainer.monitoring.preview import GAP, HEADING, TILE, draw_preview
 from evoscene_trainer.objective.objective import FeaturePreview
 from evoscene_trainer.runs.folder import RunFolder
+from evoscene_trainer.serving.loading import open_policy
+from evoscene_trainer.train import train
 from evoscene_trainer.training import muon
 from evoscene_trainer.training.optimizer import ShardedOptimizer
-from testkit.training import CPU, begun, losses, run
+from testkit.serving import observation
+from testkit.training import CPU, OURS, begun, losses, run, zero_priors
 
-SMALL = {"optimizer.muon": True, "model.action_head": "clean", "loss.times": "euler", "init.embedding_scale": 0.2}
+SMALL = OURS | {"optimizer.muon": True, "model.action_head": "clean", "model.spacing": "first"}
 
 
 @pytest.mark.parametrize("shape", [(32, 64), (96, 32)])
@@ -38,6 +42,22 @@ def test_muon_moves_as_torchs_does(shape):
     assert bias.item() == pytest.approx(-0.03, abs=1e-3)
 
 
+@pytest.mark.parametrize("with_patches", [True, False])
+def test_muon_takes_the_embedding_of_patches_as_one_matrix(with_patches):
+    torch.manual_seed(0)
+    ours, theirs = torch.nn.Parameter(torch.zeros(32, 3, 2, 4, 4)), torch.nn.Parameter(torch.zeros(32, 96))
+    bias = torch.nn.Parameter(torch.zeros(1))
+    theirs.grad, bias.grad = torch.randn(32, 96), torch.ones(1)
+    ours.grad = theirs.grad.reshape_as(ours).clone()
+    weights, settings = {"vision.patch_weight": ours, "a.bias": bias}, OptimizerConfig(muon=True, clip=1e9)
+    ShardedOptimizer(weights, settings, CPU, 0, with_patches).step(0.01, torch.tensor(True))
+    if with_patches:
+        torch.optim.Muon([theirs], lr=0.01, momentum=0.9, adjust_lr_fn="match_rms_adamw").step()
+    else:
+        torch.optim.AdamW([theirs], lr=0.01).step()
+    assert (ours.flatten(1) - theirs).norm() < 0.05 * theirs.norm()
+
+
 def test_muon_leaves_all_as_it_was_after_a_step_that_is_not_finite_and_needs_one_rank():
     weight, mean = torch.ones(32, 32), torch.ones(32, 32)
     muon.step([weight], [mean], torch.full((1, 32, 32), torch.nan), 0.1, OptimizerConfig(), torch.tensor(False))
@@ -46,17 +66,28 @@ def test_muon_leaves_all_as_it_was_after_a_step_that_is_not_finite_and_needs_one
         ShardedOptimizer({}, OptimizerConfig(muon=True), DistContext(CPU.device, world_size=2), 0)
 
 
-def test_a_clean_head_is_trained_on_the_actions_at_the_times_that_sampling_visits(store, tmp_path):
+def test_a_clean_head_is_trained_on_the_actions_at_shifted_times(store, tmp_path):
     with begun([store], tmp_path / "run", SMALL) as (trainer, batches):
         model, batch, outputs, times = trainer.state.model, next(batches).batch, [], []
         expert = model.policy.expert
         expert.action_out_proj.register_forward_hook(lambda _, given, out: outputs.append(out))
         expert.register_forward_pre_hook(lambda _, given: times.append(given[3].time))
-        errors = model(batch, torch.zeros_like(batch.noise.scene[:4, 0])).losses
+        errors = model(batch, zero_priors(model, 4)).losses
     # The last pass takes all chunks. Those before it only give the priors their values.
-    assert times[-1].tolist() == [0.5 if time <= 0.5 else 1 for time in batch.time]
-    torch.testing.assert_close(errors[0], (outputs[-1] - batch.actions).square().mean(dim=(1, 2)))
+    torch.testing.assert_close((1 - batch.time) / batch.time, 3 * (1 - times[-1]) / times[-1])
+    torch.testing.assert_close(errors[0], (outputs[-1] - batch.actions).abs().mean(dim=(1, 2)))
     assert model.policy.slots.bank.std().item() == pytest.approx(0.2, rel=0.1)
+
+
+def test_the_first_spacing_is_the_stores_first_key_frame(store, tmp_path):
+    with begun([store], tmp_path / "run", SMALL) as (trainer, _):
+        arch = trainer.state.model.arch
+    assert (arch.spacing, arch.horizon) == (2, 6)
+
+
+def test_the_small_preset_trains_with_no_other_setting(store, tmp_path):
+    train([str(store)], tmp_path, override(preset("small"), {"steps": 2, "validation.batches": 1}))
+    assert np.isfinite(open_policy(tmp_path, "cpu").act(*observation(0))).all()
 
 
 def test_these_settings_resume_exactly(store, tmp_path):

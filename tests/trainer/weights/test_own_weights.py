@@ -13,8 +13,8 @@ from evoscene_trainer.runs.folder import RunFolder
 from evoscene_trainer.serving.export import export_run
 from evoscene_trainer.serving.loading import open_policy
 from testkit.paths import FIXTURES
-from testkit.stores import random_episode, write_store
-from testkit.training import KEY_FRAMES, metrics, run, saved_tensors, seeded_checkpoint
+from testkit.stores import random_episode, stand_in_features, write_store
+from testkit.training import KEY_FRAMES, OURS, PAPER, metrics, run, saved_tensors, seeded_checkpoint
 from tests.trainer.processes import launch
 
 SIZES = {"backbone.width": 32, "model.slots": 2, "data.layout": "grouped", "data.normalisation": "meanstd"}
@@ -100,6 +100,29 @@ def test_more_data_keep_the_statistics_as_far_as_they_fit(source, tmp_path, caps
     assert spec_of(tmp_path / "new").state.centre == pytest.approx(states.mean(axis=0), abs=1e-5)
 
 
+@pytest.mark.parametrize(("origin", "scale"), [("run", 1), ("policy", 1), ("policy", 20), ("policy", 0.05)])
+def test_trained_heads_keep_their_statistics_unless_the_teacher_is_unlike_theirs(
+    source, tmp_path, capsys, monkeypatch, origin, scale
+):
+    monkeypatch.setattr("testkit.stores.stand_in_features", lambda *given: scale * stand_in_features(*given))
+    write_store(tmp_path / "more", [random_episode(20, seed=9)], key_frames=KEY_FRAMES)
+    run([tmp_path / "more"], tmp_path / "new", 1, {"init.weights": str(source / origin)})
+    ours, theirs = saved_tensors(tmp_path / "new", 1), saved_tensors(source / "run", 12)
+    for head in ("decoder", "depth_head"):
+        assert torch.equal(ours[f"{head}.target_mean"], theirs[f"{head}.target_mean"]) == (scale == 1)
+        assert ours[f"{head}.target_deviation"] == pytest.approx(scale * theirs[f"{head}.target_deviation"], rel=0.2)
+    assert ("statistics do not suit these data" in capsys.readouterr().out) == (scale != 1)
+
+
+def test_the_form_of_the_weights_is_kept_and_a_typed_change_is_named(store, tmp_path, capsys):
+    run([store], tmp_path / "paper", 1, PAPER)
+    run([store], tmp_path / "kept", 1, {"init.weights": str(tmp_path / "paper")})
+    assert spec_of(tmp_path / "kept") == spec_of(tmp_path / "paper")
+    run([store], tmp_path / "changed", 1, OURS | {"init.weights": str(tmp_path / "paper")})
+    changes = "time_shift from 1.0 to 3.0; future_scenes from denoised to queried; memory_width from 0 to 16."
+    assert changes in capsys.readouterr().out
+
+
 def test_another_robot_starts_afresh_what_no_longer_fits(source, tmp_path, capsys):
     episode = random_episode(20, seed=7, views=2, signals={"effort": np.random.default_rng(0).random((20, 30))})
     write_store(tmp_path / "other", [episode], key_frames=KEY_FRAMES, views=("head", "right_wrist"))
@@ -114,6 +137,7 @@ def test_a_baseline_and_the_full_method_start_from_each_other(store, source, tmp
     run([store], tmp_path / "base", 1, {"init.weights": str(source / "run"), "model.slots": 0})
     run([store], tmp_path / "full", 1, {"init.weights": str(tmp_path / "base")})
     assert [spec_of(tmp_path / name).architecture.slots for name in ("base", "full")] == [0, 4]
+    assert spec_of(tmp_path / "full").architecture.future_scenes == spec_of(source / "run").architecture.future_scenes
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,8 @@ from testkit.training import (
     write_checkpoint,
 )
 
-NEW = ("policy.slots.", "policy.expert.scene_", "predictor.", "decoder.", "depth_head.")
+NEW = ("policy.slots.", "policy.expert.scene_", "predictor.", "decoder.", "depth_head.", "outlook_head.")
+RAW_OUTPUT = ("projector.proj_out.", "projector.norm_out.")  # Of the depth head: 2,100,224 values, in raw units.
 QUERY = "model.qwenvl_with_expert.qwenvl.model.layers.1.self_attn.q_proj.weight"
 
 
@@ -39,7 +40,8 @@ QUERY = "model.qwenvl_with_expert.qwenvl.model.layers.1.self_attn.q_proj.weight"
     ("name", "preset", "loaded", "values"),
     [
         ("lingbot-vla-4b", "paper", 1555, 4_197_425_739),
-        ("lingbot-vla-4b-depth", "paper", 1574, 4_217_368_139),
+        ("lingbot-vla-4b-depth", "paper", 1574 - 4, 4_217_368_139 - 2_100_224),
+        ("lingbot-vla-4b-depth", "large", 1574 - 4, 4_217_368_139 - 2_100_224),
         ("lingbot-vla-4b-depth", "lingbot-vla", 1555, 4_197_425_739),
     ],
 )
@@ -50,7 +52,8 @@ def test_the_full_size_model_accounts_for_every_released_tensor(name, preset, lo
     ours = {key: list(weight.shape) for key, weight in named_weights(model).items()}
     found = match(theirs, ours, name)
     assert (len(found.loaded), sum(math.prod(theirs[key]) for key in found.loaded.values())) == (loaded, values)
-    assert found.skipped == [key for key in sorted(theirs) if "depth_align_head" in key and preset != "paper"]
+    unused = RAW_OUTPUT if config.model.slots else ("depth_align_head",)
+    assert found.skipped == [key for key in sorted(theirs) if any(part in key for part in unused)]
     assert all(key.startswith(NEW) for key in found.new)
     for ours_key, key in found.loaded.items():
         assert ours[ours_key] == [3424 if size == 3420 else size for size in theirs[key]]
@@ -82,20 +85,21 @@ def test_a_cut_download_and_a_missing_path_are_refused(store, tmp_path):
         run([store], tmp_path / "run", 1, official | {"init.weights": str(tmp_path / "absent")})
 
 
-@pytest.mark.parametrize("width", [24, 32])
-def test_the_depth_head_starts_warm_only_for_a_teacher_of_its_width(tmp_path, capsys, width):
+@pytest.mark.parametrize(("width", "heads"), [(24, 4), (32, 4), (24, 2)])
+def test_a_depth_head_of_the_same_sizes_starts_warm_but_for_its_last_layer(tmp_path, capsys, width, heads):
     teachers = (card("pi3", "3d"), card("lingbot-depth", "depth", width=width))
     write_store(tmp_path / "store", [random_episode(4)], teachers=teachers)
     official = seeded_checkpoint(tmp_path / "weights", "tiny-depth")
-    heads = {"heads.depth_heads": 4, "heads.depth_head_size": 8}
-    with begun([tmp_path / "store"], tmp_path / "run", official | heads) as (trainer, _):
+    sizes = {"heads.depth_heads": heads, "heads.depth_head_size": 8}
+    with begun([tmp_path / "store"], tmp_path / "run", official | sizes) as (trainer, _):
         ours = trainer.state.model.depth_head.reader.to_kv.weight
     theirs = load_file(tmp_path / "weights/model.safetensors")[
         "model.depth_align_head.projector.layers.0.0.to_kv.weight"
     ]
-    said = capsys.readouterr().out
-    assert torch.equal(ours, theirs) == (width == 24) == ("Skipped: none" in said)
-    assert "policy.slots.bank" in said.partition("Newly initialised")[2]
+    new = capsys.readouterr().out.partition("Newly initialised")[2]
+    assert torch.equal(ours, theirs) == (heads == 4) == ("depth_head.*" not in new)
+    assert ("depth_head.to_deviations.weight" in new) == (heads == 4)
+    assert "policy.slots.bank" in new and "target_mean" not in new
 
 
 def test_a_robot_wider_than_the_checkpoint_trains(tmp_path):
