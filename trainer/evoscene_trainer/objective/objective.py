@@ -184,7 +184,7 @@ class Objective(nn.Module):
                 # With a gradient, the chain before would learn to mark its last prior as one to ignore.
                 carried = torch.where(has_wrong_prior[chunks, None, None], carried.detach(), carried)
             scenes, context = self._correct_and_predict(batch, chunks, step_prefix, carried)
-            priors.append(carried.detach())
+            priors.append(carried)
             all_scenes.append(scenes)
             caches.append(context.cache)
             if step < steps - 1:
