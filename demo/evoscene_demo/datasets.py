@@ -33,6 +33,7 @@ META_WORLD_OPTIONS: dict[str, object] = {
     "--image-size": 56,
     "--stride": 5,
     "--key-frames": "5,10",
+    "--velocities": "0-2",  # In some tasks, contacts hide this from the build's own evidence.
 }
 
 

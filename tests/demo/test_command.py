@@ -11,7 +11,7 @@ from evoscene_demo.tour.summary import summarise, verdict
 from evoscene_schemas.errors import EvoSceneError
 
 
-def test_the_summary_averages_both_ends_and_skips_steps_without_a_target(tmp_path):
+def test_the_summary_gives_both_ends_and_skips_steps_without_a_target(tmp_path):
     steps = [
         {"step": step, "loss/act_fm": 40 - step, "loss/geo": None, "loss/rep": {3: 2, 30: 3}.get(step)}
         | {"loss/pred": 0, "loss/scene_fm": 1 if step == 0 else None}
@@ -20,11 +20,12 @@ def test_the_summary_averages_both_ends_and_skips_steps_without_a_target(tmp_pat
     (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(step) + "\n" for step in steps))
     rows = [line.split() for line in summarise(tmp_path / "metrics.jsonl").splitlines()[1:]]
     assert [row[:4] for row in rows] == [
-        ["act_fm", "35.5000", "5.5000", "-85%"],
+        ["act_fm", "40.0000", "1.0000", "-98%"],
         ["geo", "too", "few", "steps"],
         ["rep", "2.0000", "3.0000", "+50%"],
         ["pred", "0.0000", "0.0000", "3D"],
         ["scene_fm", "too", "few", "steps"],
+        ["outlook", "too", "few", "steps"],
     ]
 
 
@@ -52,6 +53,26 @@ def test_what_is_not_the_demos_is_left_alone(tmp_path, out):
     assert (tmp_path / "store" / "data.txt").read_text() == "mine"
 
 
+def test_record_writes_a_whole_folder_and_never_overwrites_one(tmp_path):
+    arguments = ["record", "memory", "--out", str(tmp_path / "episodes"), "--episodes", "2"]
+    assert CliRunner().invoke(app, arguments).exit_code == 0
+    written = sorted(path.name for path in tmp_path.rglob("episode?.*"))
+    assert written == ["episode0.hdf5", "episode0.json", "episode1.hdf5", "episode1.json"]
+    assert [path.name for path in tmp_path.iterdir()] == ["episodes"]
+    assert "already holds something" in CliRunner().invoke(app, arguments).stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [("record push", "no task 'push'"), ("--episodes 3 record memory", "--episodes comes before `record`")],
+)
+def test_a_mistaken_recording_writes_nothing(tmp_path, arguments, message):
+    result = CliRunner().invoke(app, [*arguments.split(), "--out", str(tmp_path / "episodes")])
+    assert result.exit_code == 1
+    assert message in result.stderr
+    assert not any(tmp_path.iterdir())
+
+
 def test_a_command_that_fails_stops_the_demo():
     with pytest.raises(EvoSceneError, match="python stopped with status 3"):
         run_command("python", "-c", "raise SystemExit(3)")
@@ -61,7 +82,7 @@ def test_a_command_that_fails_stops_the_demo():
 def test_the_whole_demo(tmp_path):
     result = CliRunner().invoke(app, ["--out", str(tmp_path), "--episodes", "1", "--steps", "12"])
     assert result.exit_code == 0, result.output
-    assert len((tmp_path / "run" / "metrics.jsonl").read_text().splitlines()) == 12
+    assert json.loads((tmp_path / "run" / "metrics.jsonl").read_text())["step"] == 12
     assert "stood in for both teachers" in result.output
     assert "unseen layouts" in result.output
     assert Image.open(tmp_path / "rollout.gif").n_frames > 4
