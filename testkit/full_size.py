@@ -6,10 +6,11 @@ import torch
 
 from evoscene_schemas.format.packing import Packing
 from evoscene_trainer.config.overrides import override, preset
-from evoscene_trainer.objective.batch import OUTLOOK_CHUNKS, Batch, Targets
+from evoscene_trainer.objective.batch import Batch, Targets
 from evoscene_trainer.policy.architecture import Architecture
 from evoscene_trainer.policy.expert import Flow
 from evoscene_trainer.policy.masks import Presence
+from evoscene_trainer.policy.outlook import OUTLOOK_CHUNKS
 from evoscene_trainer.training.model import build_on_meta
 from testkit.stores import card
 
@@ -65,5 +66,6 @@ def blank_batch(arch, chunks, words, group=4):
         noise=Flow(*(torch.zeros(chunks, *size) for size in arch.flow_sizes)),
         targets=[targets() for _ in range(chunks // group if arch.slots else 0)],
         later_states=torch.zeros(chunks, len(OUTLOOK_CHUNKS), 75),
+        state_mask=torch.ones(75, dtype=torch.bool),
         has_wrong_prior=torch.zeros(chunks, dtype=torch.bool),
     )

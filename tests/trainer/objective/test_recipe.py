@@ -12,7 +12,6 @@ from evoscene_trainer.config.overrides import override
 from evoscene_trainer.data import steps
 from evoscene_trainer.data.collate import Collator
 from evoscene_trainer.objective.batch import TERMS
-from evoscene_trainer.objective.objective import WRITING_COST
 from evoscene_trainer.policy.expert import Flow
 from testkit.stores import TEACHERS, random_episode, stand_in_features, write_store
 from testkit.training import CPU, KEY_FRAMES, OURS, PAPER, begun, run, seeded_checkpoint, wake, zero_priors
@@ -132,18 +131,15 @@ def test_an_open_gate_and_a_chains_start_overwrite_the_memory(setting):
 @torch.no_grad()
 def test_the_outlook_and_the_queried_scenes_loss_match_their_definitions(setting):
     model, batch = setting
-    modules = model.outlook_head.mlp, model.predictor, model.policy.expert
+    modules = model.policy.expert.outlook.mlp, model.predictor, model.policy.expert
     outlooks, predictions, expert_passes = (record(module, []) for module in modules)
     outcome = model(batch, torch.randn(2, 4, 64))
     futures = np.concatenate([output for _, output in predictions])
     squares = (expert_passes[-1][1].scene.numpy() - futures) ** 2
     assert term(outcome, "scene_fm").numpy() == pytest.approx(squares.mean(axis=(1, 2, 3)), rel=1e-5)
 
-    errors = np.abs(outlooks[0][1].numpy().reshape(4, 3, 14) - batch.later_states.numpy()).mean(axis=(1, 2))
-    first, second = (inputs[1].numpy()[..., MEMORY] for inputs, _ in predictions)
-    written = np.abs(second - first).mean(axis=(1, 2))
-    assert written.all()
-    assert term(outcome, "outlook").numpy() == pytest.approx(errors + WRITING_COST * np.r_[0, 0, written], rel=1e-5)
+    errors = np.abs(outlooks[-1][1].numpy().reshape(4, 3, 14) - batch.later_states.numpy()).mean(axis=(1, 2))
+    assert term(outcome, "outlook").numpy() == pytest.approx(errors, rel=1e-5)
 
 
 def test_later_states_lie_chunks_ahead_or_at_the_episodes_end(tmp_path):

@@ -31,7 +31,7 @@ from testkit.training import (
     write_checkpoint,
 )
 
-NEW = ("policy.slots.", "policy.expert.scene_", "predictor.", "decoder.", "depth_head.", "outlook_head.")
+NEW = ("policy.slots.", "policy.expert.scene_", "predictor.", "decoder.", "depth_head.", "policy.expert.outlook.")
 RAW_OUTPUT = ("projector.proj_out.", "projector.norm_out.")  # Of the depth head: 2,100,224 values, in raw units.
 QUERY = "model.qwenvl_with_expert.qwenvl.model.layers.1.self_attn.q_proj.weight"
 

@@ -114,7 +114,8 @@ class Collator:
             time=torch.from_numpy(times),
             noise=buffers.noise,
             targets=self._plan_targets(target_sources, rows, buffers, jobs, is_first),
-            later_states=torch.from_numpy(spec.pack_state(by_chunk(step.later_states))[..., spec.state.places]),
+            later_states=torch.from_numpy(spec.pack_state(by_chunk(step.later_states))),
+            state_mask=torch.from_numpy(spec.state.mask(spec.architecture.backbone.state_width)),
             has_wrong_prior=torch.from_numpy(by_chunk(step.has_wrong_prior)),
         )
         if any(dimension.kind == "unknown" for dimension in spec.action.dimensions):

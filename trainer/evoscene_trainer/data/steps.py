@@ -10,7 +10,8 @@ from tokenizers import Tokenizer
 from evoscene_trainer.config.schema import Config
 from evoscene_trainer.data.corpus import Corpus
 from evoscene_trainer.data.sampler import LaneSampler, Starts, StepIndices
-from evoscene_trainer.objective.batch import OUTLOOK_CHUNKS, TERMS
+from evoscene_trainer.objective.batch import TERMS
+from evoscene_trainer.policy.outlook import OUTLOOK_CHUNKS
 from evoscene_trainer.policy.prompt import encode_prompts
 from evoscene_trainer.runs.record import Position
 

@@ -18,7 +18,6 @@ from evoscene_trainer.policy.masks import Presence
 #   scene_fm   flow matching on the future scenes
 #   outlook    the robot's state many chunks later, predicted from the scene
 TERMS = ("act_fm", "geo", "rep", "pred", "scene_fm", "outlook")
-OUTLOOK_CHUNKS = (4, 8, 16)  # How far ahead the outlook's states lie. An episode's last frame ends them.
 
 
 class Targets(NamedTuple):
@@ -50,6 +49,7 @@ class Batch(NamedTuple):
     targets: list[Targets]
     # Which actions count in the loss. None if every dimension's kind is known, and so all count.
     has_loss: Bool[Tensor, "chunk horizon action"] | None = None
-    later_states: Float[Tensor, "chunk moment dimension"] | None = None  # Normalised, and not padded.
+    later_states: Float[Tensor, "chunk moment state"] | None = None  # The outlook's targets.
+    state_mask: Bool[Tensor, " state"] | None = None  # The robot's real dimensions.
     # The chain starts that are trained on the prior of the lane's last chain, in place of the learned one.
     has_wrong_prior: Bool[Tensor, " chunk"] | None = None

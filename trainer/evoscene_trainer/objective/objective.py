@@ -14,16 +14,14 @@ from evoscene_schemas.format.teacher import Role, TeacherCard
 from evoscene_trainer.config.schema import Config
 from evoscene_trainer.objective.batch import TERMS, Batch, Targets
 from evoscene_trainer.objective.heads import DepthHead, FeatureHead, SceneDecoder
-from evoscene_trainer.objective.outlook import OutlookHead
 from evoscene_trainer.objective.predictor import ScenePredictor
 from evoscene_trainer.policy.architecture import Architecture
 from evoscene_trainer.policy.expert import Context, Flow, TimeConditioning, shift_time
 from evoscene_trainer.policy.kv_cache import KVCache
-from evoscene_trainer.policy.memory import Scene, memory_change
+from evoscene_trainer.policy.memory import Scene
 from evoscene_trainer.policy.network import PolicyNetwork, Prefix
 
 TIME_FLOOR = 0.1  # Bounds the scene loss's weight of 1 / time².
-WRITING_COST = 0.2
 ALL_CHUNKS = slice(None)
 
 Scenes = Float[Tensor, "chunk frame slot width"]  # Now, and then at each key frame.
@@ -61,9 +59,6 @@ class Objective(nn.Module):
         self.policy = PolicyNetwork(arch)
         if arch.slots:
             self.predictor = ScenePredictor(arch, heads.predictor_layers)
-        self.has_outlook = arch.slots > 0 and config.loss.outlook > 0
-        if self.has_outlook:
-            self.outlook_head = OutlookHead(arch)
         if "3d" in teachers:
             self.decoder = SceneDecoder(arch, teachers["3d"], heads, standardised)
         if "depth" in teachers:
@@ -83,9 +78,8 @@ class Objective(nn.Module):
 
         prefix = self.policy.observe(batch.images, batch.input_ids, batch.present)
         conditioning = self.policy.expert.condition_on(batch.time)
-        priors = None
         if arch.recurrent:
-            priors, scenes, context = self._unroll_recurrence(batch, prefix, conditioning, carried)
+            scenes, context = self._unroll_recurrence(batch, prefix, conditioning, carried)
         else:  # No chunk waits for another.
             scenes, context = self._from_first_prior(batch, prefix)
 
@@ -99,8 +93,8 @@ class Objective(nn.Module):
         losses["act_fm"] = self._action_loss(batch, velocity)
         if arch.slots:
             losses["scene_fm"] = self._scene_loss(batch, clean_scene, scenes)
-        if self.has_outlook:
-            losses["outlook"] = self._outlook_loss(batch, priors, scenes[:, 0])
+        if arch.has_outlook:
+            losses["outlook"] = self._outlook_loss(batch, scenes[:, 0])
         stacked = torch.stack([losses[term] for term in TERMS])
         return LossOutput(stacked * batch.weight, carried.detach())
 
@@ -163,12 +157,12 @@ class Objective(nn.Module):
 
     def _unroll_recurrence(
         self, batch: Batch, prefix: Prefix, conditioning: TimeConditioning, carried: Scene
-    ) -> tuple[Scene, Scenes, Context]:
+    ) -> tuple[Scenes, Context]:
         """Goes along the lanes chunk after chunk, each on the prior that the one before leaves.
 
         No gradient passes from one chunk to the next through the expert. So the expert runs here
         only for the prior's value. Its losses come from one later pass over all chunks, which
-        launches a quarter of the kernels. Returns each chunk's prior too.
+        launches a quarter of the kernels.
         """
         lanes = len(carried)
         steps = len(batch.time) // lanes
@@ -176,7 +170,6 @@ class Objective(nn.Module):
         has_wrong_prior = batch.has_wrong_prior
         if has_wrong_prior is not None:
             batch = batch._replace(is_chain_start=batch.is_chain_start & ~has_wrong_prior)
-        priors = []
         all_scenes = []
         caches = []
         for step, (chunks, step_prefix) in enumerate(_unroll_steps(prefix, lanes)):
@@ -184,7 +177,6 @@ class Objective(nn.Module):
                 # With a gradient, the chain before would learn to mark its last prior as one to ignore.
                 carried = torch.where(has_wrong_prior[chunks, None, None], carried.detach(), carried)
             scenes, context = self._correct_and_predict(batch, chunks, step_prefix, carried)
-            priors.append(carried)
             all_scenes.append(scenes)
             caches.append(context.cache)
             if step < steps - 1:
@@ -193,7 +185,7 @@ class Objective(nn.Module):
         torch.clear_autocast_cache()
         scenes = torch.cat(all_scenes)
         cache = KVCache.concatenate(caches, "batch")
-        return torch.cat(priors), scenes, self.policy.context(cache, batch.present, scenes[:, 0])
+        return scenes, self.policy.context(cache, batch.present, scenes[:, 0])
 
     def _straight_through_prior(
         self, batch: Batch, chunks: slice, scenes: Scenes, context: Context, conditioning: TimeConditioning
@@ -262,15 +254,12 @@ class Objective(nn.Module):
         by_dimension = errors.mean(dim=1) * batch.action_mask
         return by_dimension.sum(dim=1) / batch.action_mask.sum()
 
-    def _outlook_loss(self, batch: Batch, priors: Scene | None, scene: Scene) -> Float[Tensor, " chunk"]:
-        """Computes `outlook`: the error of the later states, and the cost of overwriting the memory.
-
-        A gate that costs nothing can drift open, which makes the memory mere room for the present.
-        """
-        error = self.outlook_head(scene, batch.state, batch.later_states)
-        if priors is None or not self.arch.memory_width:
-            return error
-        return error + WRITING_COST * memory_change(priors, scene, self.arch) * ~batch.is_chain_start
+    def _outlook_loss(self, batch: Batch, scene: Scene) -> Float[Tensor, " chunk"]:
+        """Computes `outlook`, as a mean over the robot's real dimensions."""
+        assert batch.later_states is not None and batch.state_mask is not None
+        predicted = self.policy.expert.outlook.later_states(scene, batch.state)
+        by_dimension = (predicted - batch.later_states).abs().mean(dim=1) * batch.state_mask
+        return by_dimension.sum(dim=1) / batch.state_mask.sum()
 
     def _feature_losses(self, batch: Batch, prefix: Prefix, scenes: Scenes) -> dict[str, Float[Tensor, " chunk"]]:
         """Computes `rep`, `pred` and `geo`. The other terms, and chunks with no targets, get zeros.

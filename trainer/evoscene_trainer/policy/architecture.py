@@ -71,6 +71,7 @@ class Architecture(Record):
     future_scenes: SceneHead = "denoised"
     predicts_change: bool = False  # Whether a future scene is the scene now plus the expert's output.
     memory_width: NonNegativeInt = 0  # The channels of each slot that are its memory; see memory.py.
+    has_outlook: bool = False  # See outlook.py.
     shares_chunk: bool = False  # Whether each of the expert's tokens starts with the whole noisy chunk.
 
     @property

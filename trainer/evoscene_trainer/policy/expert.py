@@ -17,6 +17,7 @@ from evoscene_trainer.policy.kv_cache import KVCache
 from evoscene_trainer.policy.layers import AttentionInputs, DecoderLayer, PreciseLinear, RMSNorm, learned_embedding
 from evoscene_trainer.policy.masks import Presence
 from evoscene_trainer.policy.memory import Scene, with_memory_of
+from evoscene_trainer.policy.outlook import Outlook
 
 # The range of the sine waves that embed the flow's time.
 SHORTEST_PERIOD = 0.004
@@ -83,6 +84,8 @@ class Expert(nn.Module):
         if arch.memory_width:
             # The keys and values of the prior slots come from before the memory's gate.
             self.scene_now_proj = nn.Linear(backbone.width, width)
+        if arch.has_outlook:
+            self.outlook = Outlook(arch)
         if arch.slots:
             if arch.future_scenes == "denoised":
                 self.scene_in_proj = nn.Linear(backbone.width, width)
@@ -161,6 +164,8 @@ class Expert(nn.Module):
             x = x + self.chunk_proj(noisy.actions.flatten(1))[:, None]
         if self.arch.memory_width:
             x = x + self.scene_now_proj(now.mean(dim=1))[:, None]
+        if self.arch.has_outlook:
+            x = x + self.outlook(now, state)[:, None]
         return x
 
     def _scene_tokens(self, noisy: Flow) -> Float[Tensor, "batch scene_token expert_width"]:

@@ -33,12 +33,6 @@ class MemoryGate(nn.Module):
         return torch.cat([corrected[..., :start], memory], dim=-1)
 
 
-def memory_change(prior: Scene, scene: Scene, arch: Architecture) -> Float[Tensor, " batch"]:
-    """Returns how far an observation has moved the memory, as a mean over its channels."""
-    start = arch.backbone.width - arch.memory_width
-    return (scene - prior)[..., start:].abs().mean(dim=(1, 2))
-
-
 def with_memory_of(now: Scene, future: FutureScenes, arch: Architecture) -> FutureScenes:
     """Gives each future scene the memory of the scene now."""
     if not arch.memory_width:

@@ -29,6 +29,7 @@ ZERO_AT_FIRST = (
     ".to_deviations.weight",
     ".scene_out_proj.weight",
     ".scene_now_proj.weight",
+    ".to_expert.weight",
 )
 # The deviation of learned tokens in a model that starts from nothing. Larger ones drown what it sees.
 TOKEN_SCALE = 0.2

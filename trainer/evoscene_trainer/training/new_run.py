@@ -128,8 +128,10 @@ def _architecture(corpus: Corpus, config: Config, backbone: Backbone, origin: Or
     depth = corpus.targets.get("depth")
     rounded_image_size = TOKEN_PIXELS * math.ceil(corpus.image_size / TOKEN_PIXELS)
     shares_chunk = model.action_head == "clean"
+    has_outlook = config.loss.outlook > 0
     if isinstance(origin, OwnWeights):  # A trained expert keeps its form.
         shares_chunk = origin.spec.architecture.shares_chunk
+        has_outlook = has_outlook or origin.spec.architecture.has_outlook
     memory_width = round(model.memory * backbone.width) if model.slots else 0
     if memory_width == backbone.width:
         raise EvoSceneError(
@@ -152,5 +154,6 @@ def _architecture(corpus: Corpus, config: Config, backbone: Backbone, origin: Or
         future_scenes=model.future_scenes,
         predicts_change=choose_recipe(config, origin) > 1,
         memory_width=memory_width,
+        has_outlook=has_outlook and model.slots > 0,
         shares_chunk=shares_chunk,
     )
