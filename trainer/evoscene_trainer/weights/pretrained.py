@@ -42,7 +42,7 @@ SKIPPED = ("lm_head.weight",)  # The policy writes no text.
 # May be wider here than in the checkpoint. Zeros fill the rest, which leaves the outputs as they were.
 _WIDENED = re.compile(r"policy\.(vision\.blocks\.\d+\.mlp|expert\.(state_proj|action_in_proj|action_out_proj))\.")
 _VLM = re.compile(r"policy\.(vision|embed_tokens|layers|norm)\.(?!.*\.lora_)")
-_EXPERT = re.compile(r"policy\.expert\.(?!scene_)")
+_EXPERT = re.compile(r"policy\.expert\.(?!scene_|outlook)")
 
 
 def our_name(key: str) -> str:
