@@ -8,7 +8,7 @@ from evoscene_demo.world.tasks import GoAround, HideAndSeek
 from evoscene_demo.world.views import cameras, render
 
 
-def plan(world):
+def planned_actions(world):
     return np.array(list(demonstrate(world)))
 
 
@@ -38,7 +38,7 @@ def block_columns(world):
 def test_the_expert_succeeds_within_the_speed_and_time_limits(task):
     for seed in range(40):
         world = task(seed)
-        actions = plan(world)
+        actions = planned_actions(world)
         assert world.succeeded is None and len(actions) < task.step_limit
         for action in actions:
             assert world.step(action) == pytest.approx(action)
@@ -51,7 +51,7 @@ def test_both_routes_pass_the_post_and_their_mean_hits_it(seed):
     for side in (-1, 1):
         world = GoAround(seed)
         world.side = side
-        routes.append(plan(world))
+        routes.append(planned_actions(world))
         assert after(world, routes[-1]).succeeded
     assert after(GoAround(seed), np.mean(routes, axis=0)).succeeded is False
 
@@ -65,7 +65,7 @@ def test_routes_and_places_are_equally_likely():
 def test_the_block_is_in_view_wherever_a_chain_starts(place):
     for seed in range(8):
         world = HideAndSeek(seed, place)
-        for action in plan(world)[:SPACING]:
+        for action in planned_actions(world)[:SPACING]:
             assert len(block_columns(world)) > 20
             world.step(action)
 
@@ -74,7 +74,7 @@ def test_the_block_is_in_view_wherever_a_chain_starts(place):
 def test_every_chain_meets_a_moment_with_no_trace_of_the_place(seed):
     """For five frames in a row the four places give the same state and pixels. Only then do the actions part."""
     worlds = [HideAndSeek(seed, place) for place in range(4)]
-    plans, alike = [plan(world) for world in worlds], []
+    plans, alike = [planned_actions(world) for world in worlds], []
     for frame in range(16):
         first, *others = (np.concatenate([*map(np.ravel, render(w).values()), w.joint_vector]) for w in worlds)
         if all(np.allclose(first, other, rtol=0, atol=1e-9) for other in others):
@@ -86,14 +86,14 @@ def test_every_chain_meets_a_moment_with_no_trace_of_the_place(seed):
 
 
 def test_a_cup_that_is_put_down_askew_leaves_no_trace_either():
-    actions = plan(HideAndSeek(0))[:10]
+    actions = planned_actions(HideAndSeek(0))[:10]
     askew = actions + 0.05 * np.eye(14)[7] * (np.arange(10) < 7)[:, None]
     exact, rough = (render(after(HideAndSeek(0), moves)) for moves in (actions, askew))
     assert all(np.array_equal(exact[camera], rough[camera]) for camera in exact)
 
 
 def test_only_coming_back_to_the_right_cup_succeeds():
-    plans = [plan(HideAndSeek(5, place)) for place in range(4)]
+    plans = [planned_actions(HideAndSeek(5, place)) for place in range(4)]
     verdicts = [after(HideAndSeek(5, 2), [*plans[2][:14], *plan[14:]]).succeeded for plan in plans]
     assert verdicts == [False, False, True, False]
     assert after(HideAndSeek(5, 2), plans[1]).succeeded is False  # The block was never covered.
@@ -127,7 +127,7 @@ def test_the_head_sees_the_left_place_on_the_left():
 @pytest.mark.parametrize("step", [4, 8, 12])
 def test_the_expert_recovers_from_a_push_that_its_first_plan_would_miss(step):
     outcomes = []
-    for follow in (demonstrate, plan):
+    for follow in (demonstrate, planned_actions):
         world = HideAndSeek(2)
         for number, action in enumerate(follow(world), 1):
             world.step(action)

@@ -117,7 +117,9 @@ def test_trained_heads_keep_their_statistics_unless_the_teacher_is_unlike_theirs
 def test_the_form_of_the_weights_is_kept_and_a_typed_change_is_named(store, tmp_path, capsys):
     run([store], tmp_path / "paper", 1, PAPER)
     run([store], tmp_path / "kept", 1, {"init.weights": str(tmp_path / "paper")})
-    assert spec_of(tmp_path / "kept") == spec_of(tmp_path / "paper")
+    paper = spec_of(tmp_path / "paper")
+    # The new run's loss brings an outlook, which the expert at first ignores.
+    assert spec_of(tmp_path / "kept") == paper.replace(architecture=paper.architecture.replace(has_outlook=True))
     run([store], tmp_path / "changed", 1, OURS | {"init.weights": str(tmp_path / "paper")})
     changes = "time_shift from 1.0 to 3.0; future_scenes from denoised to queried; memory_width from 0 to 16."
     assert changes in capsys.readouterr().out
