@@ -116,7 +116,7 @@ def test_finished_work_is_kept_and_interrupted_work_is_done_again(tmp_path):
 
 @pytest.mark.slow
 def test_the_whole_benchmark_in_miniature(tmp_path):
-    options = "--seeds 3 --tasks memory --variants base,full --episodes 2 --steps 3 --layouts 2 --out"
+    options = "--seeds 3 --tasks memory --variants base,full --episodes 20 --steps 3 --layouts 2 --out"
     command = [sys.executable, "-m", "evoscene_demo.closed_loop", *options.split(), tmp_path / "results.json"]
     output = subprocess.check_output(command, text=True)
     assert json.loads((tmp_path / "results.json").read_text()) == [
